@@ -22,6 +22,7 @@ HEAVY_FILES = (
     "execute/test_gpu_memory",
     "execute/test_launch",
     "execute/test_signals",
+    "hooks/",
     "publish/",
     "ranks/test_local_ranks",
     "ranks/test_on_",

@@ -45,6 +45,7 @@ _SENT = (
     "*.py",
     "cluster/*.py",
     "execute/**/*.py",
+    "hooks/*.py",
     "model/*.py",
     "repo/__init__.py",
     "repo/files.py",

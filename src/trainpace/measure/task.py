@@ -158,6 +158,8 @@ class RoundRequest:
     seed: int
     announce: Callable[[str], None]  # shows what is being launched
     run_on_seconds: float | None = None  # go on past the stop, for about this long
+    # What the round should take at most, start-up included, where the suite leaves its length open.
+    seconds: float | None = None
     uid: str = field(default_factory=new_uid)
 
 

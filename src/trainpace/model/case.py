@@ -33,6 +33,7 @@ class Case:
     min_speedup: float | None = None
     own_launcher: bool = False  # it starts once per node, and makes its own ranks
     throughput_scope: Literal["device", "total"] | None = None  # whose rate the script prints
+    hooks: bool = True  # False: it is timed from its log alone
     edited: bool = False  # the head's version, measured beside the base's of the same name
 
     @property

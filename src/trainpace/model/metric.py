@@ -11,8 +11,9 @@ Better = Literal["lower", "higher"]
 Summary = Literal["mean", "last", "min", "max"]
 # A score says how well the model does, as a loss or an accuracy does.
 Kind = Literal["time", "rate", "size", "count", "score"]
-# probe: trainpace.probe in the script. log: the script's own timer. lines: when its lines arrived.
-Clock = Literal["probe", "log", "lines"]
+# probe: trainpace.probe in the script. hook: the framework's own steps. log: the script's own
+# timer. lines: when its lines arrived.
+Clock = Literal["probe", "hook", "log", "lines"]
 
 STEP_TIME = "step_time"
 DATA_TIME = "data_time"
@@ -26,6 +27,8 @@ CURRENT_DEVICE_MEMORY = "current_device_memory"  # where another GPU is fuller
 GPU_UTILISATION = "gpu_utilisation"
 STARTUP_TIME = "startup_time"
 LOSS = "loss"
+# The loss that hooks read, in a run whose log has one too. It has records, but no value.
+OBJECTIVE = "objective"
 WALL_STEP_TIME = "wall_step_time"
 RUN_TIME = "run_time"
 UNSTEADIED_STEP_TIME = "unsteadied_step_time"

@@ -20,6 +20,10 @@ Ints = NDArray[np.int64]
 # log: the script printed it. clock: trainpace timed it. sampled: telemetry.
 # derived: worked out from other series.
 Origin = Literal["log", "clock", "sampled", "derived"]
+# What a series' values mean. Those of different bases are never on one scale in a history.
+# log: what they would without hooks. hook: its steps are the optimizer's and not the log's, or
+# only hooks give it. objective: a loss that the script did not print.
+Basis = Literal["log", "hook", "objective"]
 Scope = Literal["device", "total"]
 Status = Literal["ok", "failed", "timeout", "oom", "diverged"]
 # Why trainpace ended a launch: the suite's `steps` or `duration`, a steady speed, or a hang.
@@ -54,6 +58,7 @@ class Series:
     value: float | None = None  # the summary, once there is one
     rounding: float = 0.0  # the share of `value` that the printed digits leave open, either way
     smoothed: bool = False  # a progress bar's own estimate, which lags behind the steps
+    basis: Basis = "log"
 
     @property
     def is_running_mean(self) -> bool:
@@ -107,6 +112,7 @@ class Run:
     ran_on: bool = False  # it went past the other launches of its comparison, and is no sample
     failure: Literal["no_steps", "command_missing"] | None = None  # those that are treated apart
     scope_is_assumed: bool = False  # its throughput is one device's only because nothing said whose
+    hooked: bool = False  # its steps were timed by hooks, and not by the arrival of lines
 
     @property
     def failure_text(self) -> str:
@@ -127,7 +133,7 @@ class Run:
         if metric == THROUGHPUT and series.origin == "derived":
             series = self.metrics.get(STEP_TIME, series)
         if series.origin == "clock":
-            return "lines"
+            return "hook" if self.hooked else "lines"
         return "probe" if usual == "log" and self.format == "probe" else usual
 
     def without_assumed_scope(self) -> "Run":

@@ -1,7 +1,7 @@
 """Runs at the start of every Python that a launch starts, which may be as old as 3.8.
 
-It makes `trainpace.probe` importable, and keeps a revision from importing another checkout's
-code, whichever way that checkout got onto the import path.
+It makes `trainpace.probe` importable, hooks a framework's steps once the job imports it, and keeps
+a revision from importing another checkout's code, whichever way that got onto the import path.
 """
 
 from __future__ import annotations
@@ -19,6 +19,15 @@ if TYPE_CHECKING:
     from typing import Any
 
 _HERE = os.path.dirname(os.path.abspath(__file__))
+_PACKAGE = os.path.dirname(os.path.dirname(_HERE))
+_HOOKS = "_trainpace_hooks"  # trainpace/hooks, by a name that no other trainpace can hide
+# Once one of these modules has been imported, it is given to a function in a file of the hooks.
+_PATCHES = {
+    "torch": ("pytorch", "patch"),
+    "keras": ("keras", "patch"),
+    "jax": ("jax", "patch"),
+    "paddle": ("paddle", "patch"),
+}
 
 
 def _under(path: str, folder: str) -> bool:
@@ -35,8 +44,57 @@ class Probe:
     def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
         if name != "trainpace":
             return None
-        home = os.path.dirname(os.path.dirname(os.path.dirname(_HERE)))
-        return importlib.machinery.PathFinder.find_spec(name, [home])
+        return importlib.machinery.PathFinder.find_spec(name, [os.path.dirname(_PACKAGE)])
+
+
+def _find_after(finder: Any, name: str, path: Any, target: Any) -> ModuleSpec | None:
+    """What the finders that come after this one find."""
+    if finder not in sys.meta_path:
+        return None
+    for other in sys.meta_path[sys.meta_path.index(finder) + 1 :]:
+        spec = other.find_spec(name, path, target) if hasattr(other, "find_spec") else None
+        if spec is not None:
+            return spec
+    return None
+
+
+class FrameworkFinder:
+    """Asks the other finders, and has a framework patched as soon as it has been imported."""
+
+    def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
+        spec = _find_after(self, name, path, target) if name in _PATCHES else None
+        if spec is not None and hasattr(spec.loader, "exec_module"):
+            spec.loader = PatchingLoader(spec.loader)  # type: ignore[assignment]
+        return spec
+
+
+class PatchingLoader:
+    """Stands in for a module's loader until the module runs, which finds its own in place."""
+
+    def __init__(self, loader: Any) -> None:
+        self._loader = loader
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(object.__getattribute__(self, "_loader"), name)
+
+    def exec_module(self, module: Any) -> None:
+        name = module.__spec__.name
+        module.__spec__.loader = module.__loader__ = self._loader
+        self._loader.exec_module(module)
+        try:
+            guarded = _hooks("loop").guarded
+        except Exception:  # in a Python too old for the hooks, the log is the clock
+            return
+        file, function = _PATCHES[name]
+        guarded(lambda: getattr(_hooks(file), function)(sys.modules.get(name, module)))()
+
+
+def _hooks(file: str) -> Any:
+    if _HOOKS not in sys.modules:
+        spec = importlib.machinery.ModuleSpec(_HOOKS, None, is_package=True)
+        spec.submodule_search_locations = [os.path.join(_PACKAGE, "hooks")]
+        sys.modules[_HOOKS] = importlib.util.module_from_spec(spec)
+    return importlib.import_module(f"{_HOOKS}.{file}")
 
 
 class RevisionFinder:
@@ -49,7 +107,8 @@ class RevisionFinder:
 
     def moved(self, path: str) -> str | None:
         """The same place in this revision, for a path in a foreign checkout."""
-        if _under(path, self.root) or _installed(path) or _under(path, _HERE):
+        is_ours = _under(path, _HERE) or _under(path, os.path.join(_PACKAGE, "hooks"))
+        if _under(path, self.root) or _installed(path) or is_ours:
             return None
         for folder in self.foreign:
             if _under(path, folder):
@@ -63,13 +122,8 @@ class RevisionFinder:
     def find_spec(
         self, name: str, path: Sequence[str] | None = None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
-        if self not in sys.meta_path:
-            return None
-        for finder in sys.meta_path[sys.meta_path.index(self) + 1 :]:
-            spec = finder.find_spec(name, path, target) if hasattr(finder, "find_spec") else None
-            if spec is not None:
-                return self.redirect(name, spec)
-        return None
+        spec = _find_after(self, name, path, target)
+        return spec and self.redirect(name, spec)
 
     def redirect(self, name: str, spec: ModuleSpec) -> ModuleSpec | None:
         if not spec.has_location or spec.origin is None:
@@ -102,6 +156,8 @@ def _install() -> None:
             if moved and os.path.exists(moved):
                 sys.path[index] = moved
         sys.meta_path.insert(0, finder)
+    if os.environ.get("TRAINPACE_HOOK_SOCKET"):
+        sys.meta_path.insert(0, FrameworkFinder())
 
 
 def _run_shadowed() -> None:

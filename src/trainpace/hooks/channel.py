@@ -1,0 +1,53 @@
+"""The job's end of its socket to trainpace, over which each message is a line of JSON.
+
+The job sends these, named by the key "is":
+
+    hello    before all else: `launched`, `rank`, `local_ranks`, `framework`
+    steps    `steps`, each [at, seconds, samples, waited]; `losses`, each [step, loss];
+             `asynchronous`; and `used`, if the job now waits for its turn
+    restart  the steps so far were not those of training
+    fault    `text`; the hook has switched itself off
+
+Where the job takes turns, trainpace answers `used` with `until`, the step after which to wait
+again, or null for never. With `steady`, the job first steadies its heap.
+"""
+
+from __future__ import annotations
+
+import json
+import socket
+from typing import Any
+
+# A script may have set SIGPIPE to kill it, as command-line tools do.
+_NO_SIGPIPE = getattr(socket, "MSG_NOSIGNAL", 0)
+
+
+class Channel:
+    """Its methods raise OSError once trainpace has gone."""
+
+    def __init__(self, path: str) -> None:
+        self._socket = socket.socket(socket.AF_UNIX)
+        self._socket.settimeout(None)  # whatever default the script has set
+        self._encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
+        self._unread = b""
+        try:
+            self._socket.connect(path)
+        except OSError:
+            self.close()
+            raise
+
+    def send(self, message: dict[str, Any]) -> None:
+        self._socket.sendall(self._encode(message).encode() + b"\n", _NO_SIGPIPE)
+
+    def receive(self) -> dict[str, Any]:
+        while b"\n" not in self._unread:
+            data = self._socket.recv(4096)
+            if not data:
+                raise ConnectionError("trainpace has closed the socket")
+            self._unread += data
+        line, _, self._unread = self._unread.partition(b"\n")
+        message: dict[str, Any] = json.loads(line)
+        return message
+
+    def close(self) -> None:
+        self._socket.close()

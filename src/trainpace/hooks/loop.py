@@ -1,0 +1,236 @@
+"""The training loop of this process, as the frameworks' hooks report it."""
+
+from __future__ import annotations
+
+import atexit
+import functools
+import os
+import resource
+import sys
+from time import CLOCK_MONOTONIC, clock_gettime, thread_time
+from typing import Any, Callable, TypeVar
+
+from .channel import Channel
+
+T = TypeVar("T")
+
+_SEND_EVERY = 0.002  # seconds; shorter steps are sent several at a time
+_SEND_EVERY_IN_TURNS = 0.25  # each message wakes trainpace, which would take a processor
+# From <malloc.h>, with the most that glibc takes for each.
+_HEAP_SETTINGS = {-1: (2 << 30) - 1, -3: 32 << 20}  # M_TRIM_THRESHOLD, M_MMAP_THRESHOLD
+
+
+class Framework:
+    """What the loop asks of the framework whose steps it counts."""
+
+    name = ""
+    # Where two report steps, the higher one is believed. Keras runs on top of the others.
+    precedence = 0
+
+    def is_asynchronous(self) -> bool:
+        """Whether the device may still be at work when a step returns."""
+        return False
+
+    def wait_for_device(self) -> None:
+        """Return once all queued work is done. It is called only at the end of a turn."""
+
+    def take_losses(self, has_waited: bool) -> list[tuple[int, float]]:
+        """Each step and its loss, once, as far as they can be read with no wait for the device.
+
+        With `has_waited`, the device is idle, and all of them are due.
+        """
+        return []
+
+    def rank(self) -> int | None:
+        """This process's rank, where the framework knows it better than the environment does."""
+        return None
+
+
+class Loop:
+    """Counts and times steps, sends them, and waits between turns. There is one, `loop`."""
+
+    def __init__(self) -> None:
+        self.is_on = True  # False after a fault, and once trainpace has gone
+        self.step = 0  # that have ended
+        self.framework: Framework | None = None
+        self._channel: Channel | None = None
+        self._takes_turns = bool(os.environ.get("TRAINPACE_HOOK_TURNS"))
+        self._until: int | None = 1 if self._takes_turns else None
+        self._unsent: list[tuple[float, float | None, float | None, float | None]] = []
+        self._send_at = 0.0
+        self._began: float | None = None  # of the step in progress
+        self._samples: float | None = None
+        self._waited: float | None = None
+        self._used = (0.0, 0.0, 0)
+
+    def add_samples(self, count: float) -> None:
+        """The step in progress trains on this many more samples, on this process."""
+        self._samples = (self._samples or 0) + count
+
+    def add_wait(self, seconds: float) -> None:
+        """The step in progress has waited this much longer for its data."""
+        self._waited = (self._waited or 0.0) + seconds
+
+    def claim(self, framework: Framework) -> bool:
+        """Whether the steps are this framework's. Ask before numbering a loss or ending a step."""
+        current = self.framework
+        if current is not framework:
+            if current is not None and framework.precedence <= current.precedence:
+                return False
+            self.framework = framework
+            self.restart()
+        return self.is_on
+
+    def restart(self) -> None:
+        """Forget the steps so far, which have turned out not to be those of training."""
+        if self.step:
+            self.step, self._began, self._unsent = 0, None, []
+            self._until = None if self._until is None else 1
+            self._send({"is": "restart"})
+
+    def end_step(self) -> None:
+        """Call it from the thread that trains, once `claim` has agreed."""
+        self.step += 1
+        ends_turn = self._until is not None and self.step >= self._until
+        if ends_turn and self.framework:
+            self.framework.wait_for_device()
+        now = clock_gettime(CLOCK_MONOTONIC)
+        seconds = None if self._began is None else now - self._began
+        self._unsent.append((now, seconds, self._samples, self._waited))
+        self._began, self._samples, self._waited = now, None, None
+        if ends_turn:
+            self._wait_for_turn()
+        elif now >= self._send_at:
+            self._send_steps(has_waited=False)
+            self._send_at = now + (_SEND_EVERY if self._until is None else _SEND_EVERY_IN_TURNS)
+
+    def switch_off(self, error: BaseException | None = None) -> None:
+        """The job goes on as it would have without hooks. trainpace is told of an `error`."""
+        if error is not None and self.is_on:
+            self._send({"is": "fault", "text": f"{type(error).__name__}: {error}"[:300]})
+        self.is_on, self._until = False, None
+        if self._channel:
+            self._channel.close()
+
+    def _wait_for_turn(self) -> None:
+        used = [now - then for now, then in zip(_thread_usage(), self._used)]
+        self._send_steps(has_waited=True, used=used)
+        if not (self.is_on and self._channel):
+            return
+        try:
+            order = self._channel.receive()
+        except OSError:
+            self.switch_off()
+            return
+        if order.get("steady"):
+            _steady_heap()
+        self._until = order["until"]
+        self._used = _thread_usage()
+        self._began = clock_gettime(CLOCK_MONOTONIC)
+        self._send_at = self._began + _SEND_EVERY_IN_TURNS
+
+    def _send_steps(self, has_waited: bool, **more: Any) -> None:
+        assert self.framework
+        steps, self._unsent = self._unsent, []
+        losses = self.framework.take_losses(has_waited)
+        is_asynchronous = self.framework.is_asynchronous()
+        self._send(
+            {
+                "is": "steps",
+                "steps": steps,
+                "losses": losses,
+                "asynchronous": is_asynchronous,
+                **more,
+            }
+        )
+
+    def _send(self, message: dict[str, Any]) -> None:
+        try:
+            if self.is_on:
+                self._channel = self._channel or self._connect()
+                self._channel.send(message)
+        except OSError:
+            self.switch_off()
+
+    def _connect(self) -> Channel:
+        channel = Channel(os.environ.get("TRAINPACE_HOOK_SOCKET", ""))
+        rank = self.framework.rank() if self.framework and self.step else None
+        hello = {
+            "is": "hello",
+            "launched": _number("TRAINPACE_HOOK_RANK") or 0,
+            "rank": _number("RANK") if rank is None else rank,
+            "local_ranks": _number("LOCAL_WORLD_SIZE"),
+            "framework": self.framework.name if self.framework else "",
+        }
+        channel.send(hello)
+        return channel
+
+    def _at_exit(self) -> None:
+        if self.step and self.framework:
+            self.framework.wait_for_device()
+            self._send_steps(has_waited=True)
+
+    def _after_fork(self) -> None:
+        """The child of a process that trains is a worker. Any other child may be a rank."""
+        if self.step or self._channel:
+            self.switch_off()
+
+
+loop = Loop()
+
+
+def guarded(hook: Callable[..., T]) -> Callable[..., T | None]:
+    """For every function of ours that a job calls. It does nothing once the loop is off, and a
+    fault in it switches the loop off. The job's own code must not be called from within it."""
+
+    @functools.wraps(hook)
+    def call(*arguments: Any, **keywords: Any) -> T | None:
+        if loop.is_on:
+            try:
+                return hook(*arguments, **keywords)
+            except Exception as error:
+                if _is_from_signal_handler(error):
+                    raise
+                loop.switch_off(error)
+        return None
+
+    return call
+
+
+def _is_from_signal_handler(error: Exception) -> bool:
+    """Python runs the script's handlers in whatever code is running, and gives them its frame."""
+    trace = error.__traceback__
+    while trace and trace.tb_next:
+        frame, trace = trace.tb_frame, trace.tb_next
+        for value in trace.tb_frame.f_locals.values():
+            if value is frame or (type(value) is tuple and any(item is frame for item in value)):
+                return True
+    return False
+
+
+def _number(variable: str) -> int | None:
+    text = os.environ.get(variable, "")
+    return int(text) if text.isdecimal() else None
+
+
+def _thread_usage() -> tuple[float, float, int]:
+    """This thread's seconds on a processor and waiting for one, and how often it has slept."""
+    if sys.platform != "linux":
+        return thread_time(), 0.0, 0
+    try:
+        with open("/proc/thread-self/schedstat", "rb", buffering=0) as file:
+            queued = int(file.read(128).split()[1]) / 1e9
+    except OSError:
+        queued = 0.0
+    return thread_time(), queued, resource.getrusage(resource.RUSAGE_THREAD).ru_nvcsw
+
+
+def _steady_heap() -> None:
+    import ctypes
+
+    for setting, value in _HEAP_SETTINGS.items():
+        ctypes.CDLL(None).mallopt(setting, value)
+
+
+atexit.register(guarded(loop._at_exit))
+os.register_at_fork(after_in_child=loop._after_fork)
