@@ -37,7 +37,7 @@ class Sent:
 
 
 def run_hooked(script, folder, command=(sys.executable,), turn=None, env=None):
-    """Gives the script's output, and a `Sent` for each process. With `turn`, a turn is so many steps."""
+    """Gives its output, and a `Sent` for each process. With `turn`, a turn is so many steps."""
     (folder / "train.py").write_text(script)
     processes, readers = [], []
 
