@@ -143,7 +143,13 @@ STEADY = _option(
     switch("--steady/--no-steady", "Under turns, steady the CPUs, heap and hash seed."),
     True,
 )
-TWO_SIDES = (BUDGET, TOLERANCE, SCHEDULE, STEADY)
+HOOKS = _option(
+    "hooks",
+    bool,
+    switch("--hooks/--no-hooks", "Time steps from inside the framework, or from the log alone."),
+    True,
+)
+TWO_SIDES = (BUDGET, TOLERANCE, SCHEDULE, STEADY, HOOKS)
 SEED = _option("seed", int, text("--seed", "N", "Repeat the order of launches and each {seed}."))
 STEPS = _option("steps", int, number("--steps", "Stop each launch after this step."))
 DURATION = _option("duration", float, _time("--duration", "Stop each launch after this long."))

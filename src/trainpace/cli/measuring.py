@@ -19,7 +19,7 @@ from trainpace.model.errors import TrainpaceError
 _ONE_SIDE = (
     *(flags.KEYWORDS, flags.BUDGET, *flags.POOL, *flags.CLOUD, flags.VERBOSE, *flags.RESULT),
     *(*flags.PROJECT, flags.HEAD_ENV, flags.CACHE_DIR, *flags.LAUNCH_LIMITS, flags.MACHINE),
-    flags.SEED,
+    *(flags.SEED, flags.HOOKS),
 )
 
 
@@ -143,7 +143,7 @@ def list_cases(cli: Invocation) -> None:
     cli.send(list_suite(cli.options))
 
 
-@takes(*flags.PROJECT, flags.TIMEOUT)
+@takes(*flags.PROJECT, flags.TIMEOUT, flags.HOOKS)
 def init(
     cli: Invocation,
     command: Annotated[

@@ -471,7 +471,7 @@ class BisectJournal:
 
     def __init__(self, folder: Path, question: object, restart: bool = False) -> None:
         # A field that `Case` gains must not change the name, or an upgrade would lose the search.
-        text = repr(question).replace(", edited=False", "")
+        text = re.sub(", (hooks=True|edited=False)", "", repr(question))
         digest = hashlib.sha256(text.encode(errors="replace")).hexdigest()
         self._file = folder / f"bisect-{digest[:16]}.json"
         self.trials: list[Trial] = []

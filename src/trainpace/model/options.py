@@ -65,6 +65,9 @@ class Options:
     cluster: Path | None = None  # Ray's launcher file, for a cluster to bring up and tear down
     cases: Sequence[str] = ()  # whole names, which are chosen in place of `keywords`
     pool: Any = None  # an open `execute` Pool, to launch on in place of the one that `on` names
+    hooks: bool = True  # False: every job is timed from its log alone, whatever the suite says
+    rule_out: float | None = None  # also fail unless a worsening beyond this is ruled out
+    strict: bool = False  # also fail on what is inconclusive or missing
 
     def selects(self, name: str) -> bool:
         if self.cases:
@@ -90,6 +93,7 @@ class Options:
             duration=self.duration or case.duration,
             timeout=self.timeout or case.timeout + (self.duration or 0),
             metrics=metrics,
+            hooks=self.hooks and case.hooks,
         )
 
     def store_place(self, root: Path) -> str:

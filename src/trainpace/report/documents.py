@@ -115,6 +115,7 @@ def _run_document(run: Run) -> Document:
         name: {
             **fields_of(series, ("unit", "better")),
             "value": run.value(name),
+            "clock": run.clock(name),
             **fields_of(series, _SERIES_KEYS),
         }
         for name, series in run.metrics.items()

@@ -56,7 +56,7 @@ def cases_document(listing: Listing) -> Document:
     cases = [
         {
             "case": case.name,
-            **fields_of(case, ("command", "min_speedup")),
+            **fields_of(case, ("command", "min_speedup", "hooks")),
             "warnings": listing.warnings.get(case.name, ()),
             "metrics": _metric_records(case),
         }
@@ -93,6 +93,7 @@ def _case_group(case: Case, listing: Listing) -> Group:
         ]
         rows.append(Row(cells, "plain" if metric.gate or metric.limits else "quiet"))
     remarks = [f"minimum speed-up: {case.min_speedup:g}×"] if case.min_speedup else []
+    remarks += [] if case.hooks else ["hooks = false, so it is timed from its log alone"]
     return Group(case.name, rows, remarks, listing.warnings.get(case.name, ()))
 
 

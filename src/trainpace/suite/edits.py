@@ -84,7 +84,10 @@ def as_edited(case: Case) -> Case:
 
 
 def for_base_code(edited: Case, base: Case) -> Case:
-    """The edited case, but launched and read in the way that the base's code was written for."""
+    """The edited case, but launched and read in the way that the base's code was written for.
+
+    Its length and its clock are the edited case's, since both sides must share them.
+    """
     metrics = dict(edited.metrics)
     for name in {**base.metrics, **edited.metrics}:
         if name in STANDARD or (name in base.metrics and name in edited.metrics):
@@ -97,6 +100,7 @@ def for_base_code(edited: Case, base: Case) -> Case:
         duration=edited.duration,
         timeout=max(base.timeout, edited.timeout),
         metrics=metrics,
+        hooks=edited.hooks,
         edited=edited.edited,
     )
 

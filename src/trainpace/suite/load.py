@@ -153,6 +153,7 @@ class BenchmarkTable(TomlTable):
     duration: Seconds | None = None
     timeout: Seconds | None = None
     launcher: Literal["none"] | None = None
+    hooks: bool = True
     min_speedup: Annotated[list[SpeedupChoice], BeforeValidator(_as_choices)] = []
     metric: dict[str, MetricTable] = {}
 
@@ -403,6 +404,7 @@ def _expand(name: str, table: BenchmarkTable, shared_env: Mapping[str, str]) -> 
             min_speedup=speedup.value if speedup else None,
             own_launcher=table.launcher == "none",
             throughput_scope=rate.scope if rate else None,
+            hooks=table.hooks,
         )
 
 
