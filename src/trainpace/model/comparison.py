@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import Literal, get_args
 
 from trainpace.model.machine import Machine, Usage
-from trainpace.model.metric import Better, Clock
+from trainpace.model.metric import LOSS, Better, Clock
 from trainpace.model.units import speed_ratio
 
 Verdict = Literal[
@@ -16,6 +16,8 @@ WORST_FIRST: tuple[Verdict, ...] = get_args(Verdict)
 # focus: budget is spent until it is decided. guard: counts only once it is shown worse.
 # twin: the same speed in other units. info: only reported.
 Role = Literal["focus", "guard", "twin", "info"]
+# An undecided gate whose estimate is worse than this, and than its tolerance, is warned of. A choice.
+PLAINLY_WORSE = 0.1
 
 
 @dataclass(frozen=True)
@@ -89,6 +91,7 @@ class Result:
     log: str | None = None  # where the output of the launch that failed is kept
     seconds_to_settle: float | None = None  # of further measuring, where that would decide it
     clock: Clock | None = None  # that a time or a rate was read off
+    limits_only: bool = False  # it is held to its limits, and its change is no more than a guard
 
     @property
     def counts(self) -> bool:
@@ -110,25 +113,61 @@ class Result:
         """`history`, or an empty one."""
         return self.history or HistoryContext()
 
-    def fails(self, strict: bool = False) -> bool:
-        """Whether it fails the gate. Under `strict`, so does what is undecided or missing."""
+    @property
+    def worsening_ends(self) -> tuple[float, float] | None:
+        """The least and the greatest worsening in its interval."""
+        if self.low is None or self.high is None:
+            return None
+        return (-self.high, -self.low) if self.better == "higher" else (self.low, self.high)
+
+    @property
+    def is_alarming(self) -> bool:
+        """Whether it is an undecided gate whose estimate is far on the bad side."""
+        if not self.gate or self.verdict != "inconclusive" or self.limits_only or not self.better:
+            return False
+        # The luck of a seed moves a loss this far, so there the interval has to agree.
+        if self.role == "guard" and self.metric == LOSS and (self.worsening_ends or (0, 0))[0] <= 0:
+            return False
+        return self.worsening > max(PLAINLY_WORSE, self.tolerance or 0)
+
+    def leaves_open(self, worsening: float | None) -> bool:
+        """Whether it is a gate on a change that has not ruled out a worsening beyond this."""
+        if worsening is None or not self.gate or self.role != "focus" or self.limits_only:
+            return False
+        if self.verdict in ("new", "improvement", "failed"):
+            return False
+        return self.worsening_ends is None or self.worsening_ends[1] > worsening
+
+    def fails(self, strict: bool = False, rule_out: float | None = None) -> bool:
+        """Whether it fails the gate. Under `strict`, so does what is undecided or missing, and
+        under `rule_out` what may be worse by more than that."""
         if self.verdict == "inconclusive" and self.history and self.history.needs_confirming:
             return self.counts
         bad = ("failed", "regression", *(("inconclusive", "missing") if strict else ()))
-        return self.counts and self.verdict in bad
+        return (self.counts and self.verdict in bad) or self.leaves_open(rule_out)
 
-    def is_bad(self, strict: bool = False) -> bool:
-        """Whether it failed or got worse, be that gated or accepted."""
-        return self.fails(strict) or (self.matters and self.verdict in ("failed", "regression"))
+    def is_bad(self, strict: bool = False, rule_out: float | None = None) -> bool:
+        """Whether it failed, got worse or looks far worse, be that gated or accepted."""
+        is_worse = self.matters and self.verdict in ("failed", "regression")
+        return is_worse or self.is_alarming or self.fails(strict, rule_out)
 
-    def rank(self, strict: bool = False) -> tuple[bool, bool, bool, int, float]:
+    def rank(
+        self, strict: bool = False, rule_out: float | None = None
+    ) -> tuple[bool, bool, bool, int, float]:
         """The sort key that puts the worst result first."""
         if self.history and self.verdict == "missing" and self.matters:
             return False, False, False, 0, math.inf  # a night that did not run follows the crashes
         from_zero = self.change is None and self.verdict == "regression"
         worsening = math.inf if from_zero else self.worsening
-        place = WORST_FIRST.index(self.verdict)
-        return not self.fails(strict), not self.is_bad(strict), not self.matters, place, -worsening
+        fails, is_bad = self.fails(strict, rule_out), self.is_bad(strict, rule_out)
+        return not fails, not is_bad, not self.matters, WORST_FIRST.index(self.verdict), -worsening
+
+    def if_accepted(self, rule_out: float | None = None) -> "Result":
+        """What --accept or a label makes of it. It is itself where there is nothing to excuse."""
+        is_doubted = self.gate and self.verdict in ("regression", "inconclusive")
+        if is_doubted or self.leaves_open(rule_out):
+            return replace(self, gate=False, accepted=True)
+        return self
 
     def speedup(self) -> tuple[float | None, float | None, float | None]:
         """How many times as fast the head is, with the low and high ends."""
@@ -140,30 +179,28 @@ class Result:
         return (ratio, at_high, at_low) if is_time else (ratio, at_low, at_high)
 
 
-def worst_first(results: Iterable[Result], strict: bool = False) -> list[Result]:
+def worst_first(
+    results: Iterable[Result], strict: bool = False, rule_out: float | None = None
+) -> list[Result]:
     """The worst case first, with its results together: those that fail, then its speed."""
     cases: dict[tuple[str, str], list[Result]] = {}
-    for result in sorted(results, key=lambda result: result.rank(strict)):
+    for result in sorted(results, key=lambda result: result.rank(strict, rule_out)):
         cases.setdefault((result.case, result.standing.machine), []).append(result)
     return [
         result
         for case in cases.values()
-        for result in sorted(case, key=lambda result: (not result.fails(strict), not result.speed))
+        for result in sorted(case, key=lambda r: (not r.fails(strict, rule_out), not r.speed))
     ]
 
 
 def apply_acceptance(
-    results: Iterable[Result], texts: Sequence[str]
+    results: Iterable[Result], texts: Sequence[str], rule_out: float | None = None
 ) -> tuple[list[Result], list[str]]:
     """The results under --accept, and a note on each text that matches no case."""
-
-    def accept(result: Result) -> Result:
-        doubted = result.gate and result.verdict in ("regression", "inconclusive")
-        if doubted and any(text in result.case for text in texts):
-            return replace(result, gate=False, accepted=True)
-        return result
-
-    results = list(map(accept, results))
+    results = [
+        result.if_accepted(rule_out) if any(text in result.case for text in texts) else result
+        for result in results
+    ]
     unused = [text for text in texts if not any(text in result.case for result in results)]
     return results, [f"--accept '{text}' matches no case" for text in unused]
 
@@ -192,6 +229,8 @@ class Report:
     seconds: float | None = None  # measuring time
     usage: Usage | None = None
     method_notes: tuple[str, ...] = ()  # on how it was measured: the schedule, and steadying
+    strict: bool = False  # what is inconclusive or missing fails too
+    rule_out: float | None = None  # so does a gate that may be worse by more than this
 
     @property
     def verdict(self) -> Verdict:
@@ -202,8 +241,21 @@ class Report:
         unmatched: set[Verdict] = {"new", "missing"}
         return min(verdicts - unmatched or verdicts or {"unchanged"}, key=WORST_FIRST.index)
 
+    def fails(self, result: Result) -> bool:
+        return result.fails(self.strict, self.rule_out)
+
+    def is_bad(self, result: Result) -> bool:
+        return result.is_bad(self.strict, self.rule_out)
+
+    def rank(self, result: Result) -> tuple[bool, bool, bool, int, float]:
+        return result.rank(self.strict, self.rule_out)
+
+    def under(self, strict: bool) -> "Report":
+        """With a later command's --strict, which can only add to the report's own."""
+        return replace(self, strict=True) if strict else self
+
     def exit_code(self, strict: bool = False) -> int:
-        return int(any(result.fails(strict) for result in self.results))
+        return int(any(map(self.under(strict).fails, self.results)))
 
 
 def make_report(
@@ -212,9 +264,16 @@ def make_report(
     accept: Sequence[str] = (),
     command: str = "",
     notes: Sequence[str] = (),
+    strict: bool = False,
+    rule_out: float | None = None,
 ) -> Report:
     """With --accept applied, and the worst case first."""
-    results, unused = apply_acceptance(results, accept)
+    results, unused = apply_acceptance(results, accept, rule_out)
     return Report(
-        tuple(worst_first(results)), tuple(sides), command=command, notes=(*notes, *unused)
+        tuple(worst_first(results, strict, rule_out)),
+        tuple(sides),
+        command=command,
+        notes=(*notes, *unused),
+        strict=strict,
+        rule_out=rule_out,
     )

@@ -22,10 +22,18 @@ class Activity:
     decided: int = 0
     spent: float = 0.0  # seconds of measuring so far
     budget: float | None = None
+    estimate: str = ""  # what the case's rounds show so far
+    more: float | None = None  # seconds that the case is likely to need still
+    ends_round: bool = False  # so it is worth a line in a log
 
 
 class Progress:
     """Says nothing. The terminal has its own."""
+
+    @property
+    def is_silent(self) -> bool:
+        """Whether the work of wording an estimate would be wasted."""
+        return type(self) is Progress
 
     def say(self, text: str) -> None:
         """Something that happened, worth a line of its own."""
@@ -68,6 +76,11 @@ class Options:
     hooks: bool = True  # False: every job is timed from its log alone, whatever the suite says
     rule_out: float | None = None  # also fail unless a worsening beyond this is ruled out
     strict: bool = False  # also fail on what is inconclusive or missing
+    # For a comparison that is one of several under one budget: the seconds that earlier ones took,
+    # and its share of the rest. It goes past that share for the fewest rounds that a verdict needs.
+    budget_spent: float = 0.0
+    budget_share: float = 1.0
+    settle_all: bool = False  # a case's other gates get rounds even after one of them has failed
 
     def selects(self, name: str) -> bool:
         if self.cases:

@@ -158,6 +158,11 @@ def format_duration(seconds: float) -> str:
     return f"{minutes}m{rest:02}s" if minutes else f"{rest}s"
 
 
+def format_budget(seconds: float) -> str:
+    """As --budget takes it, and rounded up."""
+    return f"{math.ceil(seconds / 60)}m" if seconds > 55 else f"{5 * math.ceil(seconds / 5) or 5}s"
+
+
 def short_commit(commit: str | None) -> str:
     """The first ten characters of a hash. Any other name, as of a tag or a release, stays whole."""
     return commit[:10] if commit and re.fullmatch("[0-9a-f]+", commit) else commit or ""
