@@ -170,7 +170,7 @@ def _noise(comparison: CaseComparison, options: Options) -> CaseNoise:
     changes = [math.log(head / base) for base, head in zip(speed.base, speed.head, strict=True)]
     error = math.sqrt(statistics.fmean(change**2 for change in changes))
     seconds = comparison.seconds / comparison.attempts
-    pilot = speed.schedule == "turns"  # turns begin with one ordinary round
+    pilot = speed.schedule != comparison.rounds[0].schedule  # turns began with an ordinary round
     detects = {
         budget: min_detectable_change(error, int(budget / seconds) - pilot)
         for budget in sorted({*_BUDGETS, options.budget or BUDGET_PER_CASE})

@@ -37,6 +37,7 @@ class Matchup:
     heads: Sequence[Variant]
     past: Sequence[Run] = ()  # stored runs of the case, which know more about its loss's noise
     commands_given: bool = False  # so a command that does not exist is the user's slip
+    past_rounds: Sequence[Round] = ()  # stored ones, which know about a launch's luck
 
     @property
     def variants(self) -> list[Variant]:
@@ -49,7 +50,8 @@ class Matchup:
     def pair(self, head: Variant) -> Pair:
         if self.base is None:
             return Pair(head.case, None, None, head.side, self.past)
-        return Pair(head.case, self.base.case, self.base.side, head.side, self.past)
+        base = self.base
+        return Pair(head.case, base.case, base.side, head.side, self.past, self.past_rounds)
 
 
 class CaseComparison(Task):

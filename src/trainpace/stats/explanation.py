@@ -4,7 +4,7 @@ The thresholds here decide only what is mentioned, never a verdict. All of them 
 """
 
 import statistics
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from trainpace.model import metric as names
@@ -122,15 +122,20 @@ def _why_undecided(
     more = needed - judgement.estimate.count
     if not sampled.paired:
         return f"{known}; about {more} more logs per side would settle it", None
-    seconds = more * sum(
-        next(r.seconds for r in reversed(runs) if r.schedule == result.schedule and not r.ran_on)
-        for runs in (sampled.base_runs, sampled.head_runs)
-    )
+    seconds = more * _round_seconds(sampled, result.schedule)
     return f"{known}; about {format_duration(seconds)} more would settle it", seconds
 
 
+def _round_seconds(sampled: PairedSamples, schedule: str | None) -> float:
+    """What the last round of that kind took, or else the last of any kind."""
+    return sum(
+        max(reversed(runs), key=lambda run: (not run.ran_on, run.schedule == schedule)).seconds
+        for runs in (sampled.base_runs, sampled.head_runs)
+    )
+
+
 def _split(sampled: PairedSamples) -> Split | None:
-    """The change in step time as waiting for data and computing, where the log shows both."""
+    """The change in step time as waiting for data and computing, where both were timed."""
     time, data = sampled.metrics.get(STEP_TIME), sampled.metrics.get(DATA_TIME)
     if not (time and data):
         return None
@@ -165,21 +170,30 @@ def _steadying_effect(sampled: PairedSamples) -> Iterator[str]:
 
 def _caveats(sampled: PairedSamples) -> list[str]:
     """The first launch of a comparison meets cold caches, so one round alone shows no start."""
-    base, head = _ordinary_runs(sampled)
+    base, head = _runs_that(_started_alone, sampled)
     is_confirmed = not sampled.paired or min(len(base), len(head)) > 1
-    early_end = None if sampled.other_work else _early_end(base, head)
+    early_end = None if sampled.other_work else _early_end(*_runs_that(_shows_its_end, sampled))
     return [*(_slow_start(base, head) if is_confirmed else ()), *filter(None, [early_end])]
 
 
 def start_needs_confirming(sampled: PairedSamples) -> bool:
-    """Whether the only ordinary round showed a slow start."""
-    base, head = _ordinary_runs(sampled)
+    """Whether the only round that timed a start showed a slow one."""
+    base, head = _runs_that(_started_alone, sampled)
     return sampled.paired and min(len(base), len(head)) == 1 and bool(_slow_start(base, head))
 
 
-def _ordinary_runs(sampled: PairedSamples) -> tuple[list[Run], list[Run]]:
+def _started_alone(run: Run) -> bool:
+    return run.schedule == "launches" or (run.hooked and run.value(STARTUP_TIME) is not None)
+
+
+def _shows_its_end(run: Run) -> bool:
+    """Turns without hooks stop where the shorter side's ordinary launch did."""
+    return run.schedule == "launches" or run.hooked
+
+
+def _runs_that(test: Callable[[Run], bool], sampled: PairedSamples) -> tuple[list[Run], list[Run]]:
     base, head = (
-        [run for run in runs if run.status == "ok" and run.schedule != "turns"]
+        [run for run in runs if run.status == "ok" and test(run)]
         for runs in (sampled.base_runs, sampled.head_runs)
     )
     return base, head
@@ -211,6 +225,8 @@ def _warmup_cost(run: Run) -> _WarmupCost | None:
     early = zip(times[: series.warmup], steps, strict=False)
     excess = sum(float((time - pace) * count) for time, count in early if count)
     count = int(steps[: series.warmup].sum())
+    if series.warmup and not count and run.schedule == "turns":
+        return None  # its warm-up was not timed
     if excess < (_LONGER - 1) * pace * count:
         excess = 0.0
     return _WarmupCost(count, excess, excess + pace * float(steps.sum()), pace, series.unit == "s")

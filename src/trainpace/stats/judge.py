@@ -8,6 +8,7 @@ from trainpace.model.case import Case
 from trainpace.model.comparison import Result
 from trainpace.model.metric import (
     CURRENT_DEVICE_MEMORY,
+    DATA_TIME,
     GPU_UTILISATION,
     LOSS,
     RUN_TIME,
@@ -18,6 +19,8 @@ from trainpace.model.metric import (
     STARTUP_MEMORY,
     STARTUP_TIME,
     STEP_TIME,
+    THROUGHPUT,
+    UNSTEADIED_STEP_TIME,
     WALL_STEP_TIME,
 )
 from trainpace.model.round import Round
@@ -55,6 +58,7 @@ class Policy:
     alpha: float  # this pair's Bonferroni share of the report's false alarms
     tolerance: float | None = None  # from the command line
     rival: bool = False  # only limits and the minimum speed-up gate
+    rule_out: float | None = None  # measuring goes on until a worsening beyond this is ruled out
 
 
 @dataclass(frozen=True)
@@ -116,7 +120,10 @@ def _compared(sampled: PairedSamples, policy: Policy, explain: bool) -> list[Ass
     if explain:
         assessments += map(Assessment, _unmatched_results(sampled, policy.tolerance))
     elif not (policy.rival or any(a.result.fails() or a.alarming for a in assessments)):
-        assessments += [_second_start(sampled)] if start_needs_confirming(sampled) else []
+        if start_needs_confirming(sampled):
+            assessments.append(_ordinary_round_for(STARTUP_TIME, sampled))
+        if sampled.needs_unsteadied and any(g.speed and g.gates for g in judged.values()):
+            assessments.append(_ordinary_round_for(UNSTEADIED_STEP_TIME, sampled))
     return sorted(assessments, key=lambda assessment: not assessment.result.speed)
 
 
@@ -133,11 +140,11 @@ def _shares_of_alpha(judged: Mapping[str, Gate]) -> dict[str, float]:
     }
 
 
-def _second_start(sampled: PairedSamples) -> Assessment:
+def _ordinary_round_for(metric: str, sampled: PairedSamples) -> Assessment:
     """Asks for one more ordinary round."""
     result = Result(
         sampled.case.name,
-        STARTUP_TIME,
+        metric,
         "inconclusive",
         gate=False,
         role="info",
@@ -331,6 +338,8 @@ def _unmatched_results(sampled: PairedSamples, tolerance: float | None) -> Itera
         is_wanted = (name in STANDARD or name in case.metrics) and name not in _INCIDENTAL
         if name in sampled.metrics or not is_wanted:
             continue
+        if name not in case.metrics and _only_hooks_gave(name, sampled):
+            continue
         if name in head:
             result = _single_side_result(case, name, sampled.head_runs, "head")
         else:
@@ -346,6 +355,15 @@ def _unmatched_results(sampled: PairedSamples, tolerance: float | None) -> Itera
     gated = [name for name, entry in case.metrics.items() if entry.gates]
     if speed is None and all(name in _INCIDENTAL and name not in sampled.metrics for name in gated):
         yield Result(case.name, STEP_TIME, "inconclusive", "s", "lower", cause=_NO_SPEED)
+
+
+def _only_hooks_gave(name: str, sampled: PairedSamples) -> bool:
+    """What hooks can read of a loop depends on how it is written, so its absence is no news."""
+    runs = [run for run in (*sampled.base_runs, *sampled.head_runs) if name in run.metrics]
+    return name in (DATA_TIME, THROUGHPUT, LOSS) and all(
+        run.hooked and run.metrics[name].basis != "log" and run.metrics[name].origin != "log"
+        for run in runs
+    )
 
 
 def _single_side_result(

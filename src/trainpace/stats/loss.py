@@ -9,11 +9,13 @@ The constants are choices unless they say otherwise. benchmarks/loss_guard.py me
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Literal
 
 import numpy as np
 
-from trainpace.model.run import Floats, Ints, Series
+from trainpace.model.metric import LOSS, OBJECTIVE, Metric
+from trainpace.model.run import Floats, Ints, Run, Series
 from trainpace.stats.interval import Significance
 from trainpace.stats.summary import final_loss, final_records
 
@@ -29,6 +31,55 @@ _NEAR_END = 0.2  # of the steps: the records that launches share must reach this
 _MIN_JUDGED = 8  # records, where a fifth of the curve has that many
 _MIN_PAST = 5  # distinct stored curves, to learn their noise from
 _MAX_LAUNCHES = 8  # per side: enough to see whether they differ
+_MIN_PRINTED = 8  # records, under which the loss that hooks read says more than the printed one
+
+# The loss that the script prints, or the objective that hooks read. They may be scaled or averaged
+# differently, so a comparison uses only one of them.
+LossSource = Literal["printed", "objective"]
+
+
+def choose_loss(base: Sequence[Run], head: Sequence[Run], rule: Metric) -> LossSource:
+    """The printed loss, unless it is too sparse and both sides have the objective. What a suite
+    says of the loss was written for the printed one, if there is any."""
+    sides = [
+        [run for run in side if not run.ran_on and _objective(run)] for side in (base, head) if side
+    ]
+    if rule.pattern or not any(sides):
+        return "printed"
+    if not any(map(_printed, [*base, *head])):
+        return "objective"
+    if rule.summary or rule.limits or not all(sides):
+        return "printed"
+    losses = (_printed(run) for side in sides for run in side)
+    is_sparse = any(loss is None or len(loss.values) < _MIN_PRINTED for loss in losses)
+    return "objective" if is_sparse else "printed"
+
+
+def with_loss_from(run: Run, source: LossSource) -> Run:
+    """The run with that loss alone, under the name `loss`."""
+    objective = _objective(run)
+    if objective is None and source == "printed":
+        return run
+    metrics = {name: s for name, s in run.metrics.items() if name != LOSS and s is not objective}
+    if source == "printed" and (printed := _printed(run)):
+        metrics[LOSS] = printed
+    elif source == "objective" and objective:
+        value = final_loss(objective) if objective.value is None else objective.value
+        metrics[LOSS] = replace(objective, better="lower", value=value, basis="objective")
+    return replace(run, metrics=metrics)
+
+
+def _printed(run: Run) -> Series | None:
+    loss = run.metrics.get(LOSS)
+    return loss if loss and loss.basis != "objective" else None
+
+
+def _objective(run: Run) -> Series | None:
+    """A series of that name that has a value is the script's own."""
+    loss, beside = run.metrics.get(LOSS), run.metrics.get(OBJECTIVE)
+    if loss and loss.basis == "objective":
+        return loss
+    return beside if beside and beside.value is None and len(beside.values) else None
 
 
 @dataclass(frozen=True)

@@ -14,8 +14,8 @@ from trainpace.model.errors import TrainpaceError
 from trainpace.model.metric import (
     DATA_TIME,
     LOSS,
-    SPEEDS,
     SPEEDUP,
+    STARTUP_TIME,
     STEP_TIME,
     THROUGHPUT,
     UNSTEADIED_STEP_TIME,
@@ -31,7 +31,14 @@ from trainpace.stats.digits import on_finest_clock, with_rounding
 from trainpace.stats.gates import SAME_WORK, MetricFacts, choose_speed
 from trainpace.stats.interleaving import steadying_may_hide_slowdown
 from trainpace.stats.interval import Estimate, paired, unpaired
-from trainpace.stats.loss import Curves, LossNoise, loss_noise
+from trainpace.stats.loss import (
+    Curves,
+    LossNoise,
+    LossSource,
+    choose_loss,
+    loss_noise,
+    with_loss_from,
+)
 from trainpace.stats.scaling import TotalThroughput
 from trainpace.stats.summary import steady_mean
 
@@ -49,6 +56,7 @@ class Pair:
     base: str | None = BASE  # the sides' names; None if there is no base
     head: str = HEAD
     past: Sequence[Run] = ()  # stored runs of the case, which know more about its loss's noise
+    past_rounds: Sequence[Round] = ()  # stored ones, which know about a launch's luck
 
     @functools.cached_property
     def world_sizes(self) -> tuple[int, int]:
@@ -98,6 +106,8 @@ class PairedSamples:
     totals: TotalThroughput | None = None  # how throughputs were made comparable, if they had to be
     # Where some rounds took turns: the ordinary rounds alone, and those in turns alone.
     by_schedule: "tuple[PairedSamples, PairedSamples] | None" = None
+    # The unsteadied start of the first round hints at a slowdown, and no ordinary round has run.
+    needs_unsteadied: bool = False
 
     @property
     def ordinary(self) -> "PairedSamples":
@@ -149,48 +159,60 @@ class PairedSamples:
         return with_rounding(estimate, metric.base_rounding, metric.head_rounding)
 
     def loss_noise(self) -> LossNoise:
-        base, head, past = (
-            [run.metrics[LOSS] for run in runs if run.value(LOSS) is not None]
-            for runs in (self.base_runs, self.head_runs, self.past)
-        )
-        return loss_noise(base, head, past)
+        base, head = _losses(self.base_runs), _losses(self.head_runs)
+        basis = base[-1].basis if base else "log"
+        source: LossSource = "objective" if basis == "objective" else "printed"
+        past = _losses([with_loss_from(run, source) for run in self.past])
+        return loss_noise(base, head, [loss for loss in past if loss.basis == basis])
+
+
+def _losses(runs: Sequence[Run]) -> list[Series]:
+    return [run.metrics[LOSS] for run in runs if run.value(LOSS) is not None]
 
 
 def samples(pair: Pair, rounds: Sequence[Round], tolerance: float | None = None) -> PairedSamples:
     """From the rounds that still count. `tolerance` is the command line's.
 
-    Where rounds took turns, the speed comes from those; memory and what the script times itself
-    come from the ordinary rounds; and the loss comes from both.
+    A metric comes from the rounds in turns if they have it, and else from the ordinary ones. The
+    loss, other scores and the start-up time come from both.
     """
     rounds = counted(rounds)
     case, totals = _comparable(pair, rounds)
-    key = (pair.base, pair.head, case, totals)
+    base, head = (
+        [run for round in rounds for run in round.runs if run.side == side and run.status == "ok"]
+        for side in (pair.base, pair.head)
+    )
+    key = (pair.base, pair.head, case, totals, choose_loss(base, head, case.metric(LOSS)))
     parts: dict[Schedule, list[PairedSamples]] = {"launches": [], "turns": []}
     for round in rounds:
         if part := _of_round(round, key):
             parts[round.schedule].append(part)
     ordinary = _joined(case, parts["launches"], pair.past, totals)
-    turns = _joined(case, parts["turns"], (), totals) if parts["turns"] else None
-    if turns is None or STEP_TIME not in turns.metrics:
+    if not parts["turns"]:
         return ordinary
+    turns = _joined(case, parts["turns"], (), totals)
 
     metrics = {name: m for name, m in ordinary.metrics.items() if name != WALL_STEP_TIME}
     for name, metric in turns.metrics.items():
-        if name in metrics and name not in SPEEDS:
+        if name in metrics and (name == STARTUP_TIME or declaration(name).kind == "score"):
             both = metrics[name].base + metric.base, metrics[name].head + metric.head
             metric = replace(metric, base=both[0], head=both[1])
-        metrics[name] = metric
-    if pair.base and turns.head_runs[-1].steadying and STEP_TIME in ordinary.metrics:
+        # Of the rounds in turns, only the first lets each side start alone.
+        metrics[name] = replace(metric, schedule="launches") if name == STARTUP_TIME else metric
+    may_hide = False
+    if pair.base and turns.head_runs[-1].steadying and STEP_TIME in turns.metrics:
         change = turns.estimate(STEP_TIME).change or 0.0
         tolerance = case.metric(STEP_TIME).tolerance_or(tolerance)
-        if steadying_may_hide_slowdown(rounds, pair.base, pair.head, change, tolerance):
-            metrics[UNSTEADIED_STEP_TIME] = ordinary.metrics[STEP_TIME]
+        may_hide = steadying_may_hide_slowdown(rounds, pair.base, pair.head, change, tolerance)
+    if may_hide and STEP_TIME in ordinary.metrics:
+        metrics[UNSTEADIED_STEP_TIME] = ordinary.metrics[STEP_TIME]
     return replace(
         ordinary,
         base_runs=ordinary.base_runs + turns.base_runs,
         head_runs=ordinary.head_runs + turns.head_runs,
         metrics=metrics,
         by_schedule=(ordinary, turns),
+        needs_unsteadied=may_hide and all(run.ran_on for run in ordinary.head_runs),
     )
 
 
@@ -211,7 +233,7 @@ def _comparable(pair: Pair, rounds: Sequence[Round]) -> tuple[Case, TotalThrough
 
 
 # A comparison is judged after every round, so what each round gives is worked out only once.
-_Key = tuple[str | None, str, Case, TotalThroughput | None]
+_Key = tuple[str | None, str, Case, TotalThroughput | None, LossSource]
 _known: weakref.WeakKeyDictionary[Round, list[tuple[_Key, PairedSamples | None]]]
 _known = weakref.WeakKeyDictionary()
 
@@ -222,8 +244,11 @@ def _of_round(round: Round, key: _Key) -> PairedSamples | None:
     for known_key, part in known:
         if known_key == key:
             return part
-    base_side, head_side, case, totals = key
-    base, head = round.runs_of(base_side), round.runs_of(head_side)
+    base_side, head_side, case, totals, loss = key
+    base, head = (
+        [with_loss_from(run, loss) for run in round.runs_of(side)]
+        for side in (base_side, head_side)
+    )
     if totals:
         base = [totals.of_run(run, is_head=False) for run in base]
         head = [totals.of_run(run, is_head=True) for run in head]
