@@ -216,6 +216,7 @@ def _result(sampled: PairedSamples, gate: Gate, judgement: Judgement, rival: boo
         speed=gate.speed,
         steps=metric.steps,
         clock=metric.clock,
+        limits_only=bool(checks) and not (gate.gates and gate.role == "focus"),
     )
 
 

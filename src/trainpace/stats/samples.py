@@ -351,6 +351,8 @@ def _aligned(runs: list[Run], name: str, case: Case) -> list[float] | None:
     """The metric in each of `runs`, or None if they have no steps in common to judge it on."""
     all_series = [run.metrics[name] for run in runs]
     summaries = [series.value for series in all_series if series.value is not None]
+    if name in (STEP_TIME, DATA_TIME) and not _steps_are_comparable(runs, name):
+        return None
     if case.metric(name).summary or min(len(series.values) for series in all_series) < 2:
         return summaries
     if name == LOSS:
@@ -363,6 +365,13 @@ def _aligned(runs: list[Run], name: str, case: Case) -> list[float] | None:
     if name in _PER_STEP and not running_mean:
         return _over_common_steps(runs, name) or summaries
     return summaries
+
+
+def _steps_are_comparable(runs: list[Run], name: str) -> bool:
+    """One side's step may be the log's and the other's the optimizer's. A throughput then shows
+    whether they do the same work."""
+    same_basis = len({run.metrics[name].basis for run in runs}) == 1
+    return same_basis or all(run.value(THROUGHPUT) for run in runs)
 
 
 def _over_common_steps(runs: list[Run], name: str) -> list[float] | None:

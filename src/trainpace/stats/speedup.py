@@ -29,21 +29,22 @@ class SizeSamples:
     """One size of the job, on both sides."""
 
     topology: Topology
-    ordinary: PairedSamples  # its ordinary launches, which give the level of its speed
+    level: PairedSamples  # its ordinary launches if it had any, which give the level of its speed
     judged: PairedSamples  # its turns if it took any, which give the change
 
     @staticmethod
     def of(pair: Pair, rounds: Sequence[Round]) -> "SizeSamples":
         sampled = samples(pair, rounds)
-        return SizeSamples(topology_of(pair.case), sampled.ordinary, sampled.turns or sampled)
+        level = sampled.ordinary if sampled.ordinary.speed else sampled
+        return SizeSamples(topology_of(pair.case), level, sampled.turns or sampled)
 
     @property
     def head_runs_well(self) -> bool:
-        return bool(self.ordinary.head_runs) and self.ordinary.head_runs[-1].status == "ok"
+        return bool(self.level.head_runs) and self.level.head_runs[-1].status == "ok"
 
     def runs(self, of_head: bool) -> SizeRuns:
-        runs = self.ordinary.head_runs if of_head else self.ordinary.base_runs
-        return SizeRuns(self.ordinary.case.name, self.topology, runs)
+        runs = self.level.head_runs if of_head else self.level.base_runs
+        return SizeRuns(self.level.case.name, self.topology, runs)
 
     def speed(self) -> Estimate | None:
         """Higher is faster."""
@@ -69,7 +70,7 @@ def assess_speedup(
     """None while the head has no speed-up. Without the suite's `entry` it is only reported."""
     if not (small.head_runs_well and large.head_runs_well):
         return None
-    name, rule = large.ordinary.case.name, entry or Metric(SPEEDUP, gate=False)
+    name, rule = large.level.case.name, entry or Metric(SPEEDUP, gate=False)
     before, after = (ScalingSamples([small.runs(head), large.runs(head)]) for head in (False, True))
     if after.speedup(name) is None:
         return None
