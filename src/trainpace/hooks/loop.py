@@ -88,15 +88,24 @@ class Loop:
             self._until = None if self._until is None else 1
             self._send({"is": "restart"})
 
-    def end_step(self) -> None:
-        """Call it from the thread that trains, once `claim` has agreed."""
-        self.step += 1
+    def end_step(self, count: int = 1) -> None:
+        """Call it from the thread that trains, once `claim` has agreed.
+
+        Where `count` steps end at once, each has an equal share of the time, samples and wait.
+        """
+        self.step += count
         ends_turn = self._until is not None and self.step >= self._until
         if ends_turn and self.framework:
             self.framework.wait_for_device()
         now = clock_gettime(CLOCK_MONOTONIC)
         seconds = None if self._began is None else now - self._began
-        self._unsent.append((now, seconds, self._samples, self._waited))
+        if count == 1:
+            self._unsent.append((now, seconds, self._samples, self._waited))
+        else:
+            totals = (seconds, self._samples, self._waited)
+            each, samples, waited = (total and total / count for total in totals)
+            for later in reversed(range(count)):
+                self._unsent.append((now - later * (each or 0.0), each, samples, waited))
         self._began, self._samples, self._waited = now, None, None
         if ends_turn:
             self._wait_for_turn()

@@ -26,6 +26,7 @@ _PATCHES = {
     "torch": ("pytorch", "patch"),
     "keras": ("keras", "patch"),
     "jax": ("jax", "patch"),
+    "jax.experimental.pjit": ("jax", "patch_pjit"),
     "paddle": ("paddle", "patch"),
 }
 
