@@ -280,3 +280,12 @@ def test_what_check_really_says_opens_an_issue_and_accept_closes_it(job, github,
     project.json("accept", "-k", "net", "--why", "a larger model")
     nightly(confirm=False)
     assert issue["state"] == "closed"
+
+
+def test_a_series_that_starts_anew_does_not_settle_the_old_ones_regression(job, github):
+    anew = fine("a", history=HistoryContext(basis="hook"))
+    for day in (2, 3):
+        job.publish(night(day, slower("a"), anew))
+    assert states(github) == ["open"]
+    job.publish(night(4, anew))
+    assert states(github) == ["closed"]

@@ -51,6 +51,7 @@ def test_the_command_gives_both_commits_and_dates(project):
         "confirmed": None,
         "culprit": None,
         "former_machines": [],
+        "basis": "log",
         "needs_confirming": False,
     }
 

@@ -9,10 +9,18 @@ from typing import NamedTuple
 from trainpace.history.cross_series import OTHER_WORK
 from trainpace.history.series import Groups, History, TrackedSeries
 from trainpace.model.comparison import WORST_FIRST, Verdict
-from trainpace.model.history import Change, ChangeGroup, Changes, Handover, from_microseconds
+from trainpace.model.errors import first_few
+from trainpace.model.history import (
+    Change,
+    ChangeGroup,
+    Changes,
+    Handover,
+    basis_words,
+    from_microseconds,
+)
 from trainpace.model.metric import LOSS, SPEEDS, STEP_TIME, THROUGHPUT, WALL_STEP_TIME
 from trainpace.model.options import Options
-from trainpace.model.units import relative_change
+from trainpace.model.units import relative_change, short_commit
 from trainpace.repo.git import CommitOrder
 from trainpace.stats.changes.segmentation import ChangePoint, notable_changes
 
@@ -40,6 +48,7 @@ def changes(
 def find_changes(history: History, groups: Groups) -> Changes:
     chosen: list[Change] = []
     stays: dict[str, list[_Stay]] = defaultdict(list)
+    restarts: dict[str, list[str]] = defaultdict(list)  # the names of series, by what happened
     series_count = 0
     for group in groups:
         series_count += sum(history.metric in (None, series.track.metric) for series in group)
@@ -50,15 +59,40 @@ def find_changes(history: History, groups: Groups) -> Changes:
             for change in in_case
             if history.metric in (None, change.metric)
         ]
-        longest = max(group, key=len)
-        times, commits = longest.times, longest.commits
-        stays[longest.track.case].append(
-            _Stay(
-                int(times.min()), int(times.max()), longest.track.machine, commits[0], commits[-1]
-            )
-        )
+        stays[group[0].track.case].append(_stay(group))
+        for series in group:
+            if history.metric in (None, series.track.metric) and (text := _restart(series, group)):
+                restarts[text].append(f"{series.track.case} {series.track.metric}")
     handovers = tuple(handover for case in stays for handover in _handovers(case, stays[case]))
-    return Changes(_group_by_commit(chosen, history.order), series_count, handovers)
+    notes = tuple(f"{first_few(names)} {text}" for text, names in restarts.items())
+    return Changes(_group_by_commit(chosen, history.order), series_count, handovers, notes)
+
+
+def _stay(group: Sequence[TrackedSeries]) -> _Stay:
+    """By the longest series, with those of its metric on other bases."""
+    longest = max(group, key=len).track
+    same = [series for series in group if series.track.metric == longest.metric]
+    first = min(same, key=lambda series: series.times.min())
+    last = max(same, key=lambda series: series.times.max())
+    start, end = int(first.times.min()), int(last.times.max())
+    return _Stay(start, end, longest.machine, first.commits[0], last.commits[-1])
+
+
+def _restart(series: TrackedSeries, group: Sequence[TrackedSeries]) -> str | None:
+    """In words, if its metric had another basis before."""
+    track, start = series.track, series.times.min()
+    if not any(
+        other.track.metric == track.metric
+        and other.track.basis != track.basis
+        and other.times.min() < start
+        for other in group
+    ):
+        return None
+    where = f"{series.time(0):%Y-%m-%d} {short_commit(series.commits[0])}".strip()
+    return (
+        f"started anew at {where}, with values {basis_words(track.basis)}; "
+        "the earlier ones are not compared with them"
+    )
 
 
 def _changes_in(history: History, series: TrackedSeries) -> list[Change]:
@@ -103,6 +137,7 @@ def _change(history: History, series: TrackedSeries, at: ChangePoint) -> Change:
         or history.environment_changes(series, *wider),
         accepted=verdict == "regression" and any(last <= p < level_end for p in series.accepted),
         cause=None if better else "it is not known which direction is better",
+        basis=track.basis,
     )
 
 
@@ -123,7 +158,8 @@ def _beside_speed(change: Change, in_case: Sequence[Change], speed: str | None) 
 def _coincide(change: Change, other: Change) -> bool:
     by_time = change.previous_time <= other.last_time and other.previous_time <= change.last_time
     apart = max(change.first_point - other.last_point, other.first_point - change.last_point)
-    return by_time or apart < _PLACING_ERROR
+    # Series of different bases began at different times, so their points do not line up.
+    return by_time or (apart < _PLACING_ERROR and change.basis == other.basis)
 
 
 def _handovers(case: str, stays: list[_Stay]) -> Iterator[Handover]:

@@ -11,7 +11,7 @@ from dataclasses import replace
 
 from trainpace.history import cross_series
 from trainpace.history.series import Groups, History, TrackedSeries
-from trainpace.history.verdict import CheckedSeries, check_series
+from trainpace.history.verdict import CheckedSeries, check_series, without_head
 from trainpace.model.comparison import (
     HistoryContext,
     Report,
@@ -37,8 +37,12 @@ def check(
 ) -> Report:
     """`confirm` measures suspects again, side by side; `bisect` then looks for their commits."""
     history = History(options, as_of, metric)
-    night = _check_all(history, history.groups())
+    night, closed = _check_all(history, history.groups())
     report = _report(history, night)
+    if not report.results and (asked := [r for r in closed if r.metric == metric]):
+        return replace(
+            report, results=tuple(replace(without_head(r), verdict="missing") for r in asked)
+        )
     if not report.results:
         raise TrainpaceError(
             f"there is nothing to check: no run is as old as {as_of}"
@@ -54,29 +58,40 @@ def check(
     return report
 
 
-def check_history(history: History, groups: Groups) -> Report:
-    """For series that are already read. A history with no runs gives a report with no results."""
-    return _report(history, _check_all(history, groups))
+def check_history(history: History, groups: Groups) -> tuple[Report, list[Result]]:
+    """For series that are already read: the report, and the results of retired series it omits.
+
+    A history with no runs gives a report with no results.
+    """
+    night, closed = _check_all(history, groups)
+    return _report(history, night), closed
 
 
-def _check_all(history: History, groups: Groups) -> list[CheckedSeries]:
+def _check_all(history: History, groups: Groups) -> tuple[list[CheckedSeries], list[Result]]:
     alpha = FALSE_ALARM_RATE / max(_count_gated(history), 1)  # the Bonferroni correction
     night: list[CheckedSeries] = []
+    retired: list[CheckedSeries] = []
     for _, machines in itertools.groupby(groups, lambda group: group[0].track.case):
         case: dict[TrackedSeries, CheckedSeries] = {}
         for group in machines:
             alone = {series: check_series(history, series, alpha) for series in group}
-            case |= cross_series.across_metrics(history, alone)
+            current, ended = cross_series.across_bases(alone)
+            case |= cross_series.across_metrics(history, current)
+            retired += ended.values()
         night += cross_series.across_machines(case)
     newest_run = max([history.newest_left_out(), *(checked.last_run for checked in night)])
-    night = cross_series.doubt_common_outliers(cross_series.mark_missing(night, newest_run))
-    return [checked for checked in night if history.metric in (None, checked.result.metric)]
+    night = cross_series.mark_missing(night, newest_run)
+    night += [checked for checked in retired if checked.open_regression]
+    night = cross_series.doubt_common_outliers(night)
+    closed = [checked.result for checked in retired if not checked.open_regression]
+    return [checked for checked in night if history.metric in (None, checked.result.metric)], closed
 
 
 def _count_gated(history: History) -> int:
     count = 0
     for (case, _), same in itertools.groupby(history.heads, lambda head: (head.case, head.machine)):
-        heads = list(same)
+        # Of a metric's bases, only one is judged tonight.
+        heads = {(head.metric, head.unit.lower()): head for head in same}.values()
         gates = history.gates(case, {h.metric: MetricFacts(h.unit, h.better) for h in heads})
         count += sum(gates[head.metric].gates for head in heads)
     return count

@@ -86,7 +86,7 @@ def confirm_suspects(
 
 
 def _series_of(result: Result) -> tuple[str, ...]:
-    return result.case, result.metric, result.unit, result.standing.machine
+    return result.case, result.metric, result.unit, result.standing.machine, result.standing.basis
 
 
 def _is_speed(metric: str) -> bool:

@@ -1,13 +1,14 @@
 """What a result of `check` owes to other series.
 
-There are four passes, in this order: over the metrics of one case on one machine, over the
-machines of one case, and twice over the whole night.
+There are five passes, in this order: over the bases and then the metrics of one case on one
+machine, over the machines of one case, and twice over the whole night.
 """
 
 import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from datetime import datetime
 
 import numpy as np
 from scipy.special import pdtrc
@@ -25,7 +26,7 @@ from trainpace.history.verdict import (
     without_head,
 )
 from trainpace.model.comparison import Result
-from trainpace.model.history import from_microseconds
+from trainpace.model.history import basis_words, from_microseconds
 from trainpace.model.metric import LOSS, SPEEDS, THROUGHPUT, WALL_STEP_TIME
 from trainpace.model.units import format_change, format_value, relative_change
 from trainpace.stats.changes.newest import WINDOW
@@ -41,6 +42,40 @@ _MIN_BAD_NIGHTS = 3  # before lone outliers are taken to be common in a history
 Checks = Mapping[TrackedSeries, CheckedSeries]
 
 
+def across_bases(group: Checks) -> tuple[Checks, Checks]:
+    """The series of one case on one machine that go on, and those that are retired.
+
+    A regression stays open in a retired series, or a change of basis would hide it.
+    """
+    current, retired = {}, {}
+    for series, checked in group.items():
+        if series.retired:
+            retired[series] = _as_retired(series, checked)
+            continue
+        track, result = series.track, checked.result
+        earlier = [s.track for s in group if s.retired and s.track.metric == track.metric]
+        if result.verdict == "new" and earlier:
+            cause = (
+                f"it starts anew, since its values are now {basis_words(track.basis)} and cannot "
+                f"be compared with those {basis_words(earlier[0].basis)}"
+            )
+            checked = replace(checked, result=replace(result, cause=f"{cause}; {result.cause}"))
+        current[series] = checked
+    return current, retired
+
+
+def _as_retired(series: TrackedSeries, checked: CheckedSeries) -> CheckedSeries:
+    last = series.time(int(series.measured[-1]) if len(series.measured) else -1)
+    cause = f"it was last measured on {last:%Y-%m-%d}, as {series.retired}"
+    if checked.open_regression:
+        cause += "; it stays open until `trainpace accept` takes its level"
+        return replace(checked, result=with_further_cause(checked.open_regression, cause))
+    result = replace(checked.result, cause=cause, gate=False, role="info", speed=False, limits=())
+    if result.verdict in ("failed", "regression", "missing"):  # a crash or a limit is past now
+        result = replace(result, verdict="inconclusive", tail=(), log=None)
+    return replace(checked, result=result, outlier=None)
+
+
 def across_metrics(history: History, group: Checks) -> Checks:
     """Among the series of one case on one machine, a slowdown gates once and a crash always."""
     results = {series: checked.result for series, checked in group.items()}
@@ -49,7 +84,11 @@ def across_metrics(history: History, group: Checks) -> Checks:
     # By metric, the series that still run. A change of unit leaves two of one name.
     live = {s.track.metric: s for s in by_age if group[s].last_run >= yesterday}
     speeds = [live[name] for name in SPEEDS if name in live]
-    other_work = len(speeds) == 2 and _work_differs(*(results[series] for series in speeds))
+    other_work = (
+        len(speeds) == 2
+        and _share_a_baseline({series: results[series] for series in speeds})
+        and _work_differs(*(results[series] for series in speeds))
+    )
     usual = [series for series in group if series.gate.speed]
     if usual and speeds and (other_work or not set(usual) & set(speeds)):
         # The history's usual speed no longer runs or cannot be compared, so it is chosen again.
@@ -83,6 +122,15 @@ def _in_role_of(other: Result, result: Result) -> Result:
 
 def _as_twin(result: Result) -> Result:
     return _in_role_of(replace(result, speed=False, gate=False, role="twin"), result)
+
+
+def _share_a_baseline(speeds: Mapping[TrackedSeries, Result]) -> bool:
+    """A throughput that began with the hooks has not seen a slowdown from before them."""
+    if len({series.track.basis for series in speeds}) == 1:
+        return True
+    start = max(from_microseconds(int(series.times.min())) for series in speeds)
+    bases = (result.standing.base_time for result in speeds.values())
+    return all(time and datetime.fromisoformat(time) >= start for time in bases)
 
 
 def _work_differs(time: Result, rate: Result) -> bool:
@@ -122,7 +170,8 @@ def across_machines(case: Checks) -> list[CheckedSeries]:
             others = {other: case[other] for other in same if other is not series}
             superseded = any(_took_over(series, other) for other in others)
             checked = replace(case[series], superseded=superseded)
-            weighed[series] = _with_unjudged(series, checked, others)
+            comparable = {o: others[o] for o in others if o.track.basis == series.track.basis}
+            weighed[series] = _with_unjudged(series, checked, comparable)
     return list(weighed.values())
 
 

@@ -7,7 +7,8 @@ point per commit and night. Times are in microseconds since 1970.
 import functools
 import itertools
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from datetime import datetime
 
@@ -22,16 +23,18 @@ from trainpace.model.history import (
     Environment,
     Track,
     TrackHead,
+    basis_words,
     from_microseconds,
     to_microseconds,
 )
 from trainpace.model.options import Options
-from trainpace.model.run import Floats, Ints, Origin, Status
+from trainpace.model.run import Basis, Floats, Ints, Origin, Status
 from trainpace.repo.git import UNKNOWN, CommitOrder, in_order
 from trainpace.stats.changes.segmentation import Segmentation, find_segmentation
 from trainpace.stats.gates import Gate, MetricFacts, gates
 from trainpace.stats.interval import MIN_LAUNCHES
 from trainpace.store.store import open_store
+from trainpace.store.tracks import was_hooked
 from trainpace.suite.project import Project
 
 DAY = 24 * 3600 * 10**6
@@ -39,7 +42,10 @@ DAY = 24 * 3600 * 10**6
 # A choice: longer than a suite's repeats take, and shorter than the time between two nights.
 _MAX_GAP_IN_A_POINT = DAY // 4
 _BAND = (0.05, 0.95)  # the quantiles that hold nine points in ten
+_NEVER = (-(1 << 63), 0)  # before any run's time and id
 _TRACKS_AT_ONCE = 100  # a choice: 5 MB at a thousand runs each
+# Timed by the arrival of lines, which a hooked run has no need of.
+_UNHOOKED_ONLY = (names.WALL_STEP_TIME, names.RUN_TIME)
 
 Mask = NDArray[np.bool_]
 
@@ -61,6 +67,8 @@ class TrackedSeries:
     points: Ints  # for each entry of the track, its point; -1 if it is left out
     accepted: Mapping[int, Accepted]  # by point
     segment: Callable[[Floats], Segmentation]
+    # Why it is not expected in tonight's run: hooks were turned on or off, or its basis changed.
+    retired: str | None = None
 
     def __len__(self) -> int:
         return len(self.times)
@@ -266,14 +274,48 @@ class History:
             usable = counted[track][track.usable[counted[track]]]
             if len(usable):
                 facts[track] = self.facts(track, int(track.runs[usable[-1]]))
+        retired = self._retired(tracks, counted)
+        current = {track: facts[track] for track in tracks if track not in retired}
+        chosen = dict(zip(current, self._gates_of(current), strict=True))
+        if retired:  # each is judged as it was in its time
+            then = dict(zip(facts, self._gates_of(facts, retired), strict=True))
+            chosen = then | chosen
         return [
-            self._series(_zeros_as_failures(track, gate), gate, counted[track])
-            for track, gate in zip(tracks, self._gates_of(facts), strict=True)
+            self._series(
+                _zeros_as_failures(track, chosen[track]),
+                chosen[track],
+                counted[track],
+                retired.get(track),
+            )
+            for track in tracks
         ]
 
-    def _gates_of(self, facts: Mapping[Track, MetricFacts]) -> Iterator[Gate]:
-        """A metric whose unit changed has several tracks, and the newest one speaks for it."""
-        newest = {track.metric: track for track in sorted(facts, key=lambda t: t.times[-1])}
+    def _retired(self, tracks: Sequence[Track], counted: Mapping[Track, Ints]) -> dict[Track, str]:
+        """Of one case on one machine, those that its newest run cannot be expected to have."""
+        if all(track.basis == "log" and track.metric not in _UNHOOKED_ONLY for track in tracks):
+            return {}
+        last = {track: _last_finished(track, counted[track]) for track in tracks}
+        newest, retired = max(last.values()), {}
+        for track in tracks:
+            heir = max(
+                (other for other in tracks if other.metric == track.metric), key=last.__getitem__
+            )
+            end = counted[track][-1]  # a crash that no run has followed retires nothing
+            if heir.basis != track.basis and last[heir] > (track.times[end], track.runs[end]):
+                retired[track] = f"its values are now {basis_words(heir.basis)}"
+            elif _NEVER < last[track] < newest and self.store:
+                if track.metric in _UNHOOKED_ONLY and was_hooked(self.store.database, newest[1]):
+                    retired[track] = "the case is now timed by step hooks"
+                elif track.basis != "log" and not was_hooked(self.store.database, newest[1]):
+                    retired[track] = "the case now runs without step hooks"
+        return retired
+
+    def _gates_of(
+        self, facts: Mapping[Track, MetricFacts], preferred: Collection[Track] = ()
+    ) -> Iterator[Gate]:
+        """A metric may have several tracks. A preferred one speaks for it, or else the newest."""
+        by_age = sorted(facts, key=lambda track: (track in preferred, track.times[-1]))
+        newest = {track.metric: track for track in by_age}
         by_name = {name: facts[track] for name, track in newest.items()}
         chosen = self.gates(next(iter(facts)).case, by_name) if facts else {}
         for track in facts:
@@ -283,7 +325,9 @@ class History:
                 gate = replace(gate, better=gate.rule.better or track.better or guess)
             yield gate
 
-    def _series(self, track: Track, gate: Gate, counted: Ints) -> TrackedSeries:
+    def _series(
+        self, track: Track, gate: Gate, counted: Ints, retired: str | None
+    ) -> TrackedSeries:
         commit_ids = self._commits.of(track)
         firsts, by_time = self._number_points(track, commit_ids, counted)
         count = len(firsts)
@@ -296,7 +340,7 @@ class History:
         accepted = {int(points[n]): mark for n, mark in track.accepted().items() if points[n] >= 0}
         times = track.times[lasts]
         return TrackedSeries(
-            track, gate, commits, times, values, lasts, points, accepted, self._segment
+            track, gate, commits, times, values, lasts, points, accepted, self._segment, retired
         )
 
     def _number_points(self, track: Track, commit_ids: Ints, counted: Ints) -> tuple[Ints, Ints]:
@@ -351,6 +395,12 @@ class _CommitIds:
             self._ids[spelling] = self._ids[name]
         self.names = np.append(self.names, np.array(new, object))
         self.places = np.append(self.places, self._order.places(new))
+
+
+def _last_finished(track: Track, counted: Ints) -> tuple[int, int]:
+    """The time and the id of its last run that did not crash."""
+    finished = (entry for entry in counted[::-1] if track.statuses[entry] == "ok")
+    return next(((int(track.times[entry]), int(track.runs[entry])) for entry in finished), _NEVER)
 
 
 def _same(stored: str | None, typed: str) -> bool:
@@ -432,10 +482,13 @@ def _with_comparable_peaks(tracks: Sequence[Track]) -> list[Track]:
     A run that keeps its start-up peak apart says so by having that metric. In the runs before the
     first such one, a peak may be an autotuner's workspace, another GPU's, or a driver's 0.
     """
-    in_mib = {track.metric: track for track in tracks if track.unit == "MiB"}
+    in_mib: dict[Basis, dict[str, Track]] = defaultdict(dict)
+    for track in tracks:
+        if track.unit == "MiB":
+            in_mib[track.basis][track.metric] = track
     return [
-        replace(track, excluded=track.excluded | _incomparable_peaks(track, in_mib))
-        if track.unit == "MiB" and _STARTUP_PEAKS.get(track.metric) in in_mib
+        replace(track, excluded=track.excluded | _incomparable_peaks(track, in_mib[track.basis]))
+        if track.unit == "MiB" and _STARTUP_PEAKS.get(track.metric) in in_mib[track.basis]
         else track
         for track in tracks
     ]

@@ -29,10 +29,10 @@ def history(
 
 def _in_git_order(points: list[StoredPoint], order: CommitOrder) -> list[StoredPoint]:
     """Each series is arranged by itself, as `check` does, in the places that it has by time."""
-    series: dict[tuple[str, str, str], list[int]] = defaultdict(list)
+    series: dict[tuple[str, ...], list[int]] = defaultdict(list)
     for place, point in enumerate(points):
         if point.mainline:
-            series[point.case, point.metric, point.machine].append(place)
+            series[point.case, point.metric, point.machine, point.basis].append(place)
     arranged = list(points)
     for places in series.values():
         ranked = order.arrange([points[place].commit for place in places])

@@ -81,6 +81,7 @@ def check_series(history: History, series: TrackedSeries, alpha: float) -> Check
             head_commit=series.commits[newest],
             head_time=series.time(newest).isoformat(),
             former_machines=(*sorted(history.machine_names(track.environments) - {track.machine}),),
+            basis=track.basis,
         ),
     )
     if 0 < len(measured) <= MIN_LAUNCHES:

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
 from operator import itemgetter
-from typing import Any
+from typing import Any, get_args
 
 from trainpace.importers.dates import date_order, parse_time
 from trainpace.importers.documents import (
@@ -41,14 +41,14 @@ from trainpace.logs.tables import (
 from trainpace.model.errors import TrainpaceError
 from trainpace.model.machine import Machine
 from trainpace.model.outcomes import DateOrder, PointSource, PointValue, parse_better
-from trainpace.model.run import Status
+from trainpace.model.run import Basis, Status
 
 # These bound the time and the memory that a CSV can take.
 MAX_ROWS = 10_000_000
 MAX_LINE = 1 << 20
 _REMEMBERED = 1 << 14  # spellings of times, commits and series
 
-_SERIES_COLUMNS = ("case", "metric", "unit", "better")
+_SERIES_COLUMNS = ("case", "metric", "unit", "better", "basis")
 _RUN_COLUMNS = ("date", "time", "commit", "status", "machine", "mainline", "excluded")
 _OTHER_TITLES = {
     **dict.fromkeys(("timestamp", "datetime", "timeutc"), "time"),
@@ -150,7 +150,7 @@ class HistoryCsv:
                     _check_shape(row, table, value_column)
                 previous_line, cells = line, [*row, *padding]
                 time, commit, status, machine, mainline, excluded = run_of(*run_cells(cells))
-                case, metric, resolved = series_of(*series_cells(cells))
+                case, metric, resolved, basis = series_of(*series_cells(cells))
                 has_value = status in (None, "ok")
                 value = self._value(cells[value_column], resolved.factor) if has_value else None
             except TableError:
@@ -168,7 +168,7 @@ class HistoryCsv:
             if excluded:
                 self.notes[_EXCLUDED] += 1
             source = PointSource(case, time, commit, status or "ok", machine, mainline)
-            yield source, PointValue(metric, resolved.unit, resolved.better, value)
+            yield source, PointValue(metric, resolved.unit, resolved.better, value, basis)
 
     def _table(self) -> CsvTable:
         name = self._file.name
@@ -192,8 +192,8 @@ class HistoryCsv:
         return ((row.line, row.cell(self._columns[name])) for row in self._table().rows)
 
     def _series(
-        self, case: str, metric: str, unit: str, better: str
-    ) -> tuple[str, str, ResolvedMetric]:
+        self, case: str, metric: str, unit: str, better: str, basis: str
+    ) -> tuple[str, str, ResolvedMetric, Basis]:
         case, metric, unit = map(_text, (case, metric, unit))
         if not (case := self._defaults.case_or(case) or ""):
             raise TrainpaceError("the row names no case; fill it in, or give --case")
@@ -206,7 +206,8 @@ class HistoryCsv:
         direction = None if is_blank(better) else parse_better(better)
         # A file with both columns, as `history` writes it, has to come back just as it is.
         guess = not self._columns.keys() >= {"unit", "better"}
-        return case, metric, self._defaults.resolver.resolve(case, metric, unit, direction, guess)
+        resolved = self._defaults.resolver.resolve(case, metric, unit, direction, guess)
+        return case, metric, resolved, _parse_basis(basis)
 
     def _run(self, *cells: str) -> tuple[datetime, str | None, Status | None, str, bool, bool]:
         date, clock, commit, status, machine, mainline, excluded = cells
@@ -302,6 +303,11 @@ def _parse_status(text: str) -> Status | None:
     return _STATUSES.get(text.lower())
 
 
+def _parse_basis(text: str) -> Basis:
+    """Another tool's column of that name may hold anything."""
+    return next((basis for basis in get_args(Basis) if basis == text), "log")
+
+
 def _parse_mainline(text: str) -> bool:
     if text.lower() not in ("", *_YES, *_NO):
         raise TrainpaceError(f"mainline is '{text[:80]}', and should be true or false")
@@ -320,6 +326,7 @@ class _JsonPoint(JsonModel):
     value: Number | None = None
     unit: Text = ""
     better: Text = ""
+    basis: Text = ""
     status: Text = ""
     time: Time = None
     commit: Text = ""
@@ -370,4 +377,5 @@ class HistoryJson:
         resolved = defaults.resolver.resolve(point.case, point.metric, point.unit, better, guess)
         value = math.nan if number is None else number * resolved.factor
         finite = value if math.isfinite(value) else None
-        return source, PointValue(point.metric, resolved.unit, resolved.better, finite)
+        basis = _parse_basis(point.basis)
+        return source, PointValue(point.metric, resolved.unit, resolved.better, finite, basis)

@@ -18,6 +18,10 @@ from trainpace.suite.project import Project
 
 _LOOKED_FOR = "cases whose names differ only in nodes= and devices=, or in a 1n8g or an N1C8"
 
+_Bases = dict[
+    int, tuple[str, ...]
+]  # for each run that finished, its speeds that are the hooks' own
+
 
 @dataclass(frozen=True, order=True)
 class _Stored:
@@ -66,6 +70,7 @@ def stored_curves(
     store: Store, options: Options, overrides: ScalingOverrides | None, last: int
 ) -> list[Curve]:
     by_curve: dict[str, set[_Stored]] = defaultdict(set)
+    bases: _Bases = {}
     for track in store.tracks(
         lambda case: parse_topology(case) is not None,
         lambda metric: metric in SPEEDS,
@@ -78,25 +83,41 @@ def stored_curves(
                 kept.times.tolist(), kept.runs.tolist(), kept.commits, strict=True
             )
         )
+        hooked = () if track.basis == "log" else (track.metric,)
+        for run in kept.runs[kept.usable].tolist():
+            bases[run] = bases.get(run, ()) + hooked
     return [
-        _curve(store, name, chosen, overrides)
+        _curve(store, name, chosen, overrides, leaves_out)
         for name, runs in sorted(by_curve.items())
         if any(options.selects(case) for case in {run.case for run in runs})
-        for chosen in _belonging_together(sorted(runs, reverse=True), last)
+        for chosen, leaves_out in _belonging_together(sorted(runs, reverse=True), bases, last)
     ]
 
 
-def _belonging_together(runs: Sequence[_Stored], last: int) -> Iterator[list[_Stored]]:
-    """A curve for each machine. Machines, and then commits, mix only if there is no other way."""
+def _belonging_together(
+    runs: Sequence[_Stored], bases: _Bases, last: int
+) -> Iterator[tuple[list[_Stored], bool]]:
+    """A curve for each machine, and whether runs of another basis were left out of it.
+
+    Bases never mix. Machines, and then commits, do only if there is no other way.
+    """
     machines = filter(_has_two_sizes, _grouped(runs, lambda run: run.machine))
     for of_machine in list(machines) or filter(_has_two_sizes, [runs]):
-        versions = list(filter(_has_two_sizes, _grouped(of_machine, lambda run: run.version)))
-        if not versions:
-            for of_case in _grouped(of_machine, lambda run: run.case):
-                versions += _grouped(of_case, lambda run: run.version)[:last]
-            yield [run for version in versions for run in version]
-        else:
-            yield [run for version in versions[:last] for run in version]
+        newest_first = dict.fromkeys(bases[run.run] for run in of_machine if run.run in bases)
+        of_bases = (  # a crash has no basis
+            [run for run in of_machine if bases.get(run.run, basis) == basis]
+            for basis in newest_first or [()]
+        )
+        if of_basis := next(filter(_has_two_sizes, of_bases), None):
+            chosen = _of_newest_versions(of_basis, last)
+            yield chosen, chosen != _of_newest_versions(of_machine, last)
+
+
+def _of_newest_versions(runs: Sequence[_Stored], last: int) -> list[_Stored]:
+    versions = list(filter(_has_two_sizes, _grouped(runs, lambda run: run.version)))[:last]
+    for of_case in () if versions else _grouped(runs, lambda run: run.case):
+        versions += _grouped(of_case, lambda run: run.version)[:last]
+    return [run for version in versions for run in version]
 
 
 def _grouped(runs: Sequence[_Stored], key: Callable[[_Stored], Hashable]) -> list[list[_Stored]]:
@@ -111,7 +132,11 @@ def _has_two_sizes(runs: Sequence[_Stored]) -> bool:
 
 
 def _curve(
-    store: Store, name: str, runs: list[_Stored], overrides: ScalingOverrides | None
+    store: Store,
+    name: str,
+    runs: list[_Stored],
+    overrides: ScalingOverrides | None,
+    leaves_out: bool,
 ) -> Curve:
     sizes = []
     for case in fewest_first(sorted({run.case for run in runs})):
@@ -123,6 +148,10 @@ def _curve(
     machines = sorted({run.machine for run in runs})
     versions = _grouped(runs, lambda run: run.version)
     warnings = []
+    if leaves_out:
+        warnings.append(
+            "runs timed by step hooks and by the log differ in kind, so some are left out"
+        )
     if len(machines) > 1:
         warnings.append(f"its sizes ran on different machines: {'; '.join(machines)}")
     if not any(map(_has_two_sizes, versions)):

@@ -7,6 +7,7 @@ from typing import Literal, get_args
 
 from trainpace.model.machine import Machine, Usage
 from trainpace.model.metric import LOSS, Better, Clock
+from trainpace.model.run import Basis
 from trainpace.model.units import speed_ratio
 
 Verdict = Literal[
@@ -53,6 +54,7 @@ class HistoryContext:
     culprit: str | None = None  # found by bisecting
     former_machines: tuple[str, ...] = ()  # whose series this one carries on, or its older names
     needs_confirming: bool = False  # far worse on a new machine: it fails though it is undecided
+    basis: Basis = "log"  # a metric has a series for each
 
 
 @dataclass(frozen=True)

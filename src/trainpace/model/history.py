@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from trainpace.model.comparison import Result, Verdict
 from trainpace.model.machine import Machine
 from trainpace.model.metric import Better
-from trainpace.model.run import Floats, Ints, Status
+from trainpace.model.run import Basis, Floats, Ints, Status
 
 # What people say about a history. A record is never changed or deleted: a later one undoes it.
 
@@ -119,6 +119,22 @@ class Annotations:
 
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 _MICROSECOND = timedelta(microseconds=1)
+# Where a series' values came from, as it follows "its values are".
+_BASIS_WORDS: dict[str, str] = {
+    "log": "as the log gives them",
+    "hook": "as the step hooks measure them",
+    "objective": "of the loss that the step hooks read",
+}
+
+
+def series_label(metric: str, basis: Basis) -> str:
+    """Tells apart the series of one metric in a list."""
+    return metric if basis == "log" else f"{metric} (hooks)"
+
+
+def basis_words(basis: Basis) -> str:
+    """A newer release may have stored a basis that this one does not know."""
+    return _BASIS_WORDS.get(basis, f"of the basis '{basis}'")
 
 
 def to_microseconds(time: datetime) -> int:
@@ -169,13 +185,14 @@ class TrackHead:
     better: Better | None
     points: int
     newest: datetime
+    basis: Basis = "log"
 
 
 @dataclass(frozen=True, eq=False)
 class Track:
     """One entry for each run, as columns of one length. The store gives them oldest first.
 
-    Values in different units are never mixed: a metric whose unit changed has a track for each.
+    Values of different units or bases are never mixed: a metric has a track for each.
     """
 
     case: str  # as it is named today
@@ -191,6 +208,7 @@ class Track:
     environments: Sequence[str]  # keys of `Store.environments`
     excluded: NDArray[np.bool_]
     acceptances: tuple[Accepted, ...] = ()  # in the order they were recorded
+    basis: Basis = "log"
 
     def __len__(self) -> int:
         return len(self.runs)
@@ -262,6 +280,7 @@ class Change:
     accepted: bool = False
     twin: bool = False  # the same change of speed as another row, in other units
     cause: str | None = None
+    basis: Basis = "log"
 
 
 @dataclass(frozen=True)
@@ -333,6 +352,7 @@ class StoredPoint:
     run: str = field(default="", compare=False)  # the short id, which may differ between stores
     excluded: Mark | None = None
     accepted: Mark | None = None
+    basis: Basis = "log"
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from trainpace.model.comparison import Result, Side, Verdict
 from trainpace.model.errors import TrainpaceError
 from trainpace.model.machine import Machine, Usage
 from trainpace.model.metric import Better
-from trainpace.model.run import Run, Schedule, Scope, Status
+from trainpace.model.run import Basis, Run, Schedule, Scope, Status
 
 
 @dataclass(frozen=True)
@@ -275,6 +275,7 @@ class PointValue(NamedTuple):
     unit: str
     better: Better | None
     value: float | None
+    basis: Basis = "log"
 
 
 @dataclass(frozen=True)

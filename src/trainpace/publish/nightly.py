@@ -154,14 +154,23 @@ class Night:
     def _update(self, known: Sequence["Episode"]) -> list["Episode"]:
         """Bring the known episodes up to date with tonight's results, and give the new ones."""
         new: list[Episode] = []
+        # A metric may have several series, and one that starts anew settles nothing of another's.
+        results = self._report.results
+        still_open = {
+            _series_id(r)
+            for r in results
+            if r.verdict == "regression" and r.counts and not _is_settled(r)
+        }
         # Culprits first, so that a case that was not bisected joins one that was.
-        for result in sorted(self._report.results, key=lambda result: not result.standing.culprit):
+        for result in sorted(results, key=lambda result: not result.standing.culprit):
             home = None
             if not _is_settled(result):
                 is_regression = result.verdict == "regression" and result.counts
                 home = self._episode_for(result, known, new) if is_regression else None
                 if home is None:
                     continue
+            elif _series_id(result) in still_open:
+                continue
             for episode in known:
                 episode.settle(_series_id(result))
             if home:

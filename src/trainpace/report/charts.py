@@ -9,7 +9,7 @@ import numpy as np
 
 from trainpace.model import metric as names
 from trainpace.model.comparison import Report, Result
-from trainpace.model.history import StoredPoint
+from trainpace.model.history import StoredPoint, series_label
 from trainpace.model.outcomes import Curve, Measurement, ScalePoint, Scaling
 from trainpace.model.run import Floats, Run, Series
 from trainpace.model.units import format_change, format_value
@@ -473,10 +473,10 @@ def _layout_line(depth: int, points: Sequence[ScalePoint], efficiency: bool) -> 
 
 
 def _history_galleries(points: Sequence[StoredPoint]) -> list[Gallery]:
-    cases: dict[tuple[str, str], dict[tuple[str, str], list[StoredPoint]]] = {}
+    cases: dict[tuple[str, str], dict[tuple[str, ...], list[StoredPoint]]] = {}
     for point in points:
         metrics = cases.setdefault((point.case, point.machine), {})
-        metrics.setdefault((point.metric, point.unit), []).append(point)
+        metrics.setdefault((point.metric, point.unit, point.basis), []).append(point)
     several_machines = len({machine for _, machine in cases}) > 1
     return [
         Gallery(
@@ -488,7 +488,7 @@ def _history_galleries(points: Sequence[StoredPoint]) -> list[Gallery]:
 
 
 def _history_chart(points: list[StoredPoint]) -> Chart:
-    metric, unit = points[0].metric, points[0].unit
+    metric, unit = series_label(points[0].metric, points[0].basis), points[0].unit
     values = np.array([point.value for point in points], float)
     times = [f"{point.time:%Y-%m-%d %H:%M}" for point in points]
     return Chart(

@@ -20,6 +20,7 @@ from trainpace.model.history import (
     TrialOutcome,
     TrialPurpose,
     mark_of,
+    series_label,
     short_id,
 )
 from trainpace.model.units import format_change, format_value, short_commit
@@ -84,6 +85,7 @@ def points_csv(points: Sequence[StoredPoint]) -> Iterator[str]:
     # Without this column, importing the file would put pull requests on the main line.
     columns += [] if all(point.mainline for point in points) else ["mainline"]
     columns += ["excluded"] if any(point.excluded for point in points) else []
+    columns += ["basis"] if any(point.basis != "log" for point in points) else []
     return csv_lines(
         columns, ({**vars(point), "excluded": bool(point.excluded)} for point in points)
     )
@@ -93,7 +95,7 @@ def _point_row(point: StoredPoint) -> Row:
     marks = {"excluded": point.excluded, "accepted": point.accepted}
     remarks = {word: f"{word} by {_attribution(mark)}" for word, mark in marks.items() if mark}
     cells = [
-        point.metric,
+        series_label(point.metric, point.basis),
         f"{point.time:%Y-%m-%d %H:%M}",
         short_commit(point.commit),
         format_value(point.value, point.unit),
@@ -119,7 +121,7 @@ _CHANGE_COLUMNS = [
 _CHANGE_KEYS = (
     *("case", "metric", "commit", "previous_commit", "change", "verdict", "kind", "machine"),
     *("time", "previous_time", "last_commit", "last_time", "before", "after", "unit", "better"),
-    *("environment", "accepted", "twin", "cause"),
+    *("environment", "accepted", "twin", "cause", "basis"),
 )
 
 
@@ -155,6 +157,7 @@ def changes_document(changes: Changes) -> Document:
             for finding in changes.findings
         ],
         "handovers": list(map(vars, changes.handovers)),
+        "notes": changes.notes,
     }
 
 
@@ -195,7 +198,7 @@ def _change_row(change: Change, finding: ChangeGroup, several_machines: bool) ->
     cells = [
         label,
         f"{change.case} on {change.machine}" if several_machines else change.case,
-        change.metric,
+        series_label(change.metric, change.basis),
         format_value(change.before, change.unit),
         format_value(change.after, change.unit),
         format_change(change.change),

@@ -311,7 +311,7 @@ class BundleReader:
         self._wanted_logs.update(logs)
         self._counts.cases.add(run.case)
         self._counts.runs += 1
-        self._counts.points += len(series) or 1
+        self._counts.points += len(_summaries(series))
         self._batch.append((run, series))
         self._batch_bytes += len(run.details) + sum(len(row[4]) + len(row[5]) for row in series)
         if len(self._batch) >= _BATCH_RUNS or self._batch_bytes > _BATCH_BYTES:
@@ -485,8 +485,7 @@ class Twins:
         if time not in self._times_of(case):
             return False
         left, matched = list(self._stored_points(case, time)), set()
-        summaries: list[Any] = [row[:4] for row in series] or [(None,) * 4]
-        for summary in summaries:
+        for summary in _summaries(series):
             key = _point_key((case, run.commit, time, run.status, run.mainline, *summary, machine))
             uid = next((u for k, u in left if k == key and u not in self._ruled_out), None)
             if uid is None:
@@ -516,6 +515,12 @@ class Twins:
         query = rows.POINTS.add_columns(runs.c.uid)
         query = query.where(self._of_case(case), runs.c.time_us == time)
         return [(_point_key(row[:-1]), row.uid) for row in self._connection.execute(query)]
+
+
+def _summaries(series: Sequence[SeriesRow]) -> list[tuple[Any, ...]]:
+    """Of a run's points, their series' columns but for the records. A run has at least one."""
+    shown = (row for row in series if not rows.is_records_only(row[0], row[3], bool(row[5])))
+    return [row[:5] for row in shown] or [(None,) * 5]
 
 
 def _point_key(row: Sequence[Any]) -> tuple[Any, ...]:

@@ -23,9 +23,9 @@ from trainpace.model.history import (
     to_microseconds,
 )
 from trainpace.model.machine import Machine
-from trainpace.model.metric import STEP_TIME
+from trainpace.model.metric import OBJECTIVE, STEP_TIME
 from trainpace.model.round import Round, StoredReport, new_uid
-from trainpace.model.run import Context, Floats, Ints, Run, Series
+from trainpace.model.run import Basis, Context, Floats, Ints, Run, Series
 from trainpace.model.secrets import redact, remember
 from trainpace.store.schema import environments, runs, series
 from trainpace.store.serialise import dump_set_fields, load
@@ -49,11 +49,21 @@ _UNSTORABLE = re.compile("[\0\ud800-\udfff]")
 _ASSUMED_SCOPE = "the log does not say whose throughput it prints"
 
 RUNS = sa.select(runs, *environments.c["hardware", "software"]).join(environments)
+# As `is_records_only`.
+_RECORDS_ONLY = (
+    (series.c.metric == OBJECTIVE) & series.c.value.is_(None) & (series.c.records != NO_RECORDS)
+)
+# Each run with its summaries. Details are read as text, since most are empty or alike.
+SUMMARIES = runs.join(environments).outerjoin(
+    series, (series.c.run_id == runs.c.id) & ~_RECORDS_ONLY
+)
+DETAILS_TEXT = sa.cast(series.c.details, sa.Text).label("series_details")
 POINTS = sa.select(
     *runs.c["case_name", "commit_id", "time_us", "status", "mainline"],
     *series.c["metric", "unit", "better", "value"],
+    DETAILS_TEXT,
     environments.c.machine,
-).select_from(runs.join(environments).outerjoin(series))
+).select_from(SUMMARIES)
 
 microseconds = functools.lru_cache(1 << 12)(to_microseconds)  # a history's points share their times
 time_of = functools.lru_cache(1 << 12)(from_microseconds)
@@ -94,6 +104,16 @@ def storable(text: str) -> str:
 
 def finite(value: float | None) -> float | None:
     return float(value) if value is not None and math.isfinite(value) else None
+
+
+def is_records_only(metric: str, value: float | None, has_records: bool) -> bool:
+    """Whether a series is kept with its run, but is no point of any history."""
+    return metric == OBJECTIVE and value is None and has_records
+
+
+def basis_in(details: str | None) -> Basis:
+    """From the text of a series' details."""
+    return json.loads(details).get("basis", "log") if details and "basis" in details else "log"
 
 
 # To rows.
@@ -226,7 +246,7 @@ def environment_of(row: sa.Row[Any]) -> Environment:
 
 def point_of(row: Sequence[Any], run: str = "", excluded: Mark | None = None) -> StoredPoint:
     """From a row of POINTS. A run with no series still has a point, so that its crash shows."""
-    case, commit, time, status, mainline, metric, unit, better, value, machine = row
+    case, commit, time, status, mainline, metric, unit, better, value, details, machine = row
     return StoredPoint(
         case,
         metric or STEP_TIME,
@@ -240,6 +260,7 @@ def point_of(row: Sequence[Any], run: str = "", excluded: Mark | None = None) ->
         mainline,
         run,
         excluded,
+        basis=basis_in(details),
     )
 
 

@@ -4,6 +4,8 @@ They are a second copy, in the table `blocks`, which `BlockWriter` fills and `Tr
 into tracks. A block holds some entries of one series: fixed-width records, and their commits with a
 NUL after each. Both grow by appending. Runs that did not finish have blocks of their own, since
 they show in their case's other series too. All of it can be made again from the runs.
+
+A basis other than "log" is part of the values' scale, and follows the unit in its column.
 """
 
 import itertools
@@ -28,10 +30,11 @@ from trainpace.model.history import (
     from_microseconds,
     to_microseconds,
 )
-from trainpace.model.metric import STEP_TIME, Better
-from trainpace.model.run import Status
+from trainpace.model.metric import OBJECTIVE, STEP_TIME, Better
+from trainpace.model.run import Basis, Status
 from trainpace.store.database import Database, in_batches
 from trainpace.store.names import MachineNames, NameFilter, admits, read_annotations
+from trainpace.store.rows import DETAILS_TEXT, SUMMARIES, basis_in
 from trainpace.store.schema import blocks, environments, runs, series
 
 # Entries that a writer holds in memory, at about 80 bytes each, before it writes them.
@@ -50,6 +53,7 @@ _pack_record = struct.Struct("<iqdB16s").pack
 _STATUSES: tuple[Status, ...] = typing.get_args(Status)  # a record has the index, so never reorder
 _STATUS_CODES: dict[str, int] = {status: code for code, status in enumerate(_STATUSES)}
 _NO_METRIC = ""  # of a run that ended before it had any
+_BEFORE_BASIS = "\x1f"  # ASCII's unit separator
 _KEY = ("case_name", "machine", "metric", "unit", "better", "crashed")
 
 _READ = sa.select(blocks.c.records, blocks.c.commits).where(blocks.c.id == sa.bindparam("block"))
@@ -72,14 +76,20 @@ class BlockWriter:
         unit: str = "",
         better: str | None = None,
         value: float | None = None,
+        details: str | None = None,
     ) -> None:
-        """`run` is its id, case, time, commit, status, environment and machine."""
+        """`run` is its id, case, time, commit, status, environment and machine.
+
+        `details` are the series', as text.
+        """
         run_id, case, time, commit, status, environment, machine = run
         crashed = status != "ok"
         if crashed or value is None:
             if not crashed and metric == _NO_METRIC:
                 return
             value = math.nan
+        if not crashed and (basis := basis_in(details)) != "log":
+            unit += _BEFORE_BASIS + basis
         key = (case, machine, metric, unit, better, crashed)
         if (block := self._waiting.get(key)) is None:
             block = self._waiting[key] = (bytearray(), bytearray())
@@ -109,15 +119,22 @@ class BlockWriter:
         same = blocks.c.case_name.in_(cases), blocks.c.metric == metric, blocks.c.better.is_(None)
         self._connection.execute(blocks.update().where(*same).values(better=better))
 
-    def fill_if_empty(self) -> None:
-        """Make the blocks from the runs, after a migration that added or emptied their table."""
-        if self._connection.scalar(sa.select(blocks.c.id).limit(1)) is not None:
+    def fill_after_upgrade(self) -> None:
+        """Make the blocks from the runs, if a migration has added or emptied their table.
+
+        So too where a release that knew no hooks took hooked runs from a bundle, and mixed them in.
+        """
+        is_hooked = DETAILS_TEXT.contains('"basis"') | (series.c.metric == OBJECTIVE)
+        if self._connection.scalar(sa.select(series.c.run_id).where(is_hooked).limit(1)):
+            self._connection.execute(blocks.delete())
+        elif self._connection.scalar(sa.select(blocks.c.id).limit(1)) is not None:
             return
         query = sa.select(
             *runs.c["id", "case_name", "time_us", "commit_id", "status", "environment_id"],
             environments.c.machine,
             *series.c["metric", "unit", "better", "value"],
-        ).select_from(runs.join(environments).outerjoin(series))
+            DETAILS_TEXT,
+        ).select_from(SUMMARIES)
         last_id = self._connection.scalar(sa.select(sa.func.max(runs.c.id))) or 0
         for first in range(1, last_id + 1, _RUNS_PER_READ):
             batch = query.where(
@@ -166,6 +183,10 @@ class _Entries:
     @property
     def metric(self) -> str:
         return _meaning(self.blocks)[0]
+
+    @property
+    def basis(self) -> Basis:
+        return _meaning(self.blocks)[3]
 
     def moments(self) -> list[tuple[int, str]]:
         return list(zip(self.records["time"].tolist(), self.commits, strict=True))
@@ -219,15 +240,15 @@ class TrackReader:
                 with_crashes.append((case, machine))
                 continue
             for same in _by_series(group):
-                metric, unit, better = _meaning(same)
+                metric, unit, better, basis = _meaning(same)
                 newest = from_microseconds(max(block.newest_us for block in same))
                 points = sum(block.points for block in same)
-                heads.append(TrackHead(case, metric, machine, unit, better, points, newest))
+                heads.append(TrackHead(case, metric, machine, unit, better, points, newest, basis))
         heads += [
-            TrackHead(t.case, t.metric, t.machine, t.unit, t.better, len(t), t.time(-1))
+            TrackHead(t.case, t.metric, t.machine, t.unit, t.better, len(t), t.time(-1), t.basis)
             for t in self._read(with_crashes)
         ]
-        return sorted(heads, key=lambda h: (h.case, h.machine, h.metric, h.unit.lower()))
+        return sorted(heads, key=lambda h: (h.case, h.machine, h.metric, h.unit.lower(), h.basis))
 
     def _split_by_machine(
         self, connection: sa.Connection, case: str, block: _Block
@@ -274,7 +295,7 @@ class TrackReader:
                     yield self._track(*key, entries)
 
     def _track(self, case: str, machine: str, entries: _Entries) -> Track:
-        metric, unit, better = _meaning(entries.blocks)
+        metric, unit, better, basis = _meaning(entries.blocks)
         order = np.lexsort((entries.records["run"], entries.records["time"]))
         records, names = entries.records[order], [entries.commits[i] for i in order.tolist()]
         run_ids, times = records["run"].astype(np.int64), records["time"].astype(np.int64)
@@ -303,7 +324,13 @@ class TrackReader:
             list(map(self._environments.__getitem__, keys)),
             np.isin(run_ids, self._excluded),
             tuple(accepted),
+            basis,
         )
+
+
+def was_hooked(database: Database, run_id: int) -> bool:
+    (row,) = database.rows(sa.select(runs.c.details).where(runs.c.id == run_id))
+    return bool(row.details.get("hooked"))
 
 
 def _run_ids(connection: sa.Connection, uids: list[str]) -> NDArray[np.int64]:
@@ -312,18 +339,25 @@ def _run_ids(connection: sa.Connection, uids: list[str]) -> NDArray[np.int64]:
 
 
 def _by_series(group: list[_Block]) -> list[list[_Block]]:
-    by_metric: dict[tuple[str, str], list[_Block]] = defaultdict(list)
+    by_metric: dict[tuple[str, str, Basis], list[_Block]] = defaultdict(list)
     for block in group:
-        by_metric[block.metric, block.unit.lower()].append(block)
+        unit, basis = _scale(block)
+        by_metric[block.metric, unit.lower(), basis].append(block)
     return [by_metric[key] for key in sorted(by_metric)]
 
 
-def _meaning(same: list[_Block]) -> tuple[str, str, Better | None]:
-    """The metric, unit and direction of a series' blocks, as the newest runs have them."""
+def _scale(block: _Block) -> tuple[str, Basis]:
+    unit, _, basis = block.unit.partition(_BEFORE_BASIS)
+    return unit, typing.cast(Basis, basis or "log")
+
+
+def _meaning(same: list[_Block]) -> tuple[str, str, Better | None, Basis]:
+    """The metric, unit, direction and basis of a series' blocks, as the newest runs have them."""
     newest = max(same, key=lambda block: (block.better is not None, block.newest_us))
     if newest.metric == _NO_METRIC:
-        return STEP_TIME, "s", "lower"
-    return newest.metric, newest.unit, newest.better
+        return STEP_TIME, "s", "lower", "log"
+    unit, basis = _scale(newest)
+    return newest.metric, unit, newest.better, basis
 
 
 def _joined(group: list[_Block], contents: dict[int, tuple[bytes, bytes]]) -> list[_Entries]:
@@ -340,6 +374,7 @@ def _with_crashes(finished: list[_Entries], crashed: list[_Entries]) -> list[_En
     """A crash shows in every series of its case, but those with a result of that very moment.
 
     A metric that only crashed runs have is no series, unless its crash would then show nowhere.
+    Of a metric's several bases, only the one that it had at the time shows the crash.
     """
     every = list(finished)
     results = [set(entries.moments()) for entries in finished]
@@ -348,8 +383,11 @@ def _with_crashes(finished: list[_Entries], crashed: list[_Entries]) -> list[_En
         is_new = all(entries.metric != crashes.metric for entries in every)
         if is_new and (not every or (hidden and finished)):
             every.append(_Entries(crashes.blocks, crashes.records[:0], []))
+    result_times: dict[str, dict[Basis, list[int]]] = defaultdict(lambda: defaultdict(list))
+    for entries in finished:
+        result_times[entries.metric][entries.basis] += entries.records["time"].tolist()
     for entries in every:
-        metric = entries.blocks[0].metric
+        metric, bases = entries.blocks[0].metric, result_times[entries.metric]
         for crashes in sorted(crashed, key=lambda crashes: crashes.blocks[0].metric != metric):
             run_ids, moments = set(entries.records["run"].tolist()), set(entries.moments())
             concerns_it = crashes.blocks[0].metric in (metric, _NO_METRIC)
@@ -359,5 +397,15 @@ def _with_crashes(finished: list[_Entries], crashed: list[_Entries]) -> list[_En
                 for index, (run_id, moment) in enumerate(pairs)
                 if run_id not in run_ids and (concerns_it or moment not in moments)
             ]
+            if len(bases) > 1:
+                then = _bases_at(crashes.records["time"], bases)
+                shown = [index for index in shown if then[index] == entries.basis]
             entries.extend(crashes, shown)
     return sorted(every, key=lambda entries: entries.metric)
+
+
+def _bases_at(times: NDArray[np.int64], result_times: dict[Basis, list[int]]) -> list[Basis]:
+    """For each time, the basis of the last result up to then, or else of the first."""
+    results = sorted((time, basis) for basis in result_times for time in result_times[basis])
+    latest = np.searchsorted([time for time, _ in results], times, "right") - 1
+    return [results[max(index, 0)][1] for index in latest.tolist()]

@@ -57,7 +57,7 @@ def finish_upgrade(connection: sa.Connection) -> None:
     A release that knew no rounds and reports kept those that a bundle brought it: the records among
     its annotations, and each run's round in its details.
     """
-    BlockWriter(connection).fill_if_empty()
+    BlockWriter(connection).fill_after_upgrade()
     annotations = schema.annotations
     for row in connection.execute(
         sa.select(annotations).where(annotations.c.kind.in_(RECORD_TABLES))
@@ -122,8 +122,9 @@ class Writer:
         if machine not in self._environments:
             self._environments[machine] = self._environment(Machine(label=machine), {})
         self._last_id = run_id = self._last_id + 1
-        for metric, unit, better, value in points:
-            self._series.append((run_id, metric, unit, better, value, NO_DETAILS, _NO_RECORDS))
+        for metric, unit, better, value, basis in points:
+            details = NO_DETAILS if basis == "log" else rows.details_text({"basis": basis})
+            self._series.append((run_id, metric, unit, better, value, details, _NO_RECORDS))
         self._queue(
             run_id,
             uid,
@@ -161,6 +162,7 @@ class Writer:
         new_runs, new_series, new_round_runs = batch
         self._insert(series, new_series)
         self._insert(round_runs, new_round_runs)
+        new_series = [s for s in new_series if not rows.is_records_only(s[1], s[4], bool(s[6]))]
         without_series = {row[0] for row in new_runs} - {row[0] for row in new_series}
         self._add_to_blocks(new_runs, new_series, without_series)
         self.runs_added += added
@@ -188,9 +190,9 @@ class Writer:
             for run_id, _, case, time, commit, _, mainline, status, key, _ in new_runs
             if mainline
         }
-        for run_id, metric, unit, better, value, _, _ in new_series:
+        for run_id, metric, unit, better, value, details, _ in new_series:
             if run := main_line.get(run_id):
-                add(run, metric, unit, better, value)
+                add(run, metric, unit, better, value, details)
         for run_id in sorted(without_series & main_line.keys()):
             add(main_line[run_id])
 
@@ -305,7 +307,7 @@ class Merge:
     def _uid_if_new(self, file: str, source: PointSource, point: PointValue) -> str | None:
         """The id that every store and release would give the point; None if this store has it."""
         stated_case, when, commit, status, machine, _ = source
-        metric, unit, better, value = point
+        metric, unit, better, value, _ = point
         case = self._annotations.name(stated_case) if self._annotations.renames else stated_case
         if case in self._unread_cases:
             self._read_case(case)
@@ -331,7 +333,7 @@ class Merge:
         meanings = set()
         query = rows.POINTS.where(runs.c.case_name.in_(self._annotations.names(case)))
         for *row, key in self._connection.execute(query.add_columns(runs.c.environment_id)).all():
-            _, commit, time, status, _, metric, unit, better, value, machine = row
+            _, commit, time, status, _, metric, unit, better, value, _, machine = row
             if metric is None or status != "ok":
                 point = rows.point_of(row)
                 metric, unit, value = point.metric, point.unit, point.value
@@ -365,6 +367,7 @@ def _points_of(stored: StoredRun) -> list[tuple[PointSource, PointValue]]:
     points = [
         PointValue(metric, values.unit, values.better, rows.finite(run.value(metric)))
         for metric, values in run.metrics.items()
+        if not rows.is_records_only(metric, values.value, len(values.values) > 0)
     ]
     return [(source, point) for point in points or [PointValue(STEP_TIME, "s", "lower", None)]]
 

@@ -115,6 +115,7 @@ class SeriesItem:
     metric: str
     machine: str
     unit: str
+    basis: Annotated[str, Field(description="Values of different bases are never compared")]
     better: Better | None
     axes: dict[str, str]
     points: int
@@ -128,7 +129,7 @@ class SeriesItem:
     def of(status: SeriesStatus) -> "SeriesItem":
         return SeriesItem(
             status.id,
-            **fields_of(status.track, ("case", "metric", "machine", "unit")),
+            **fields_of(status.track, ("case", "metric", "machine", "unit", "basis")),
             **fields_of(status.result, ("better", "verdict", "change", "gate")),
             axes=axes_of(status.track.case),
             points=len(status.series),

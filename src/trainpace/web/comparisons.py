@@ -14,9 +14,10 @@ from trainpace.history.series import environment_differences
 from trainpace.model.case import AS_EDITED, case_name
 from trainpace.model.comparison import Report, Result, Side, make_report
 from trainpace.model.errors import TrainpaceError
-from trainpace.model.history import Environment, ListedRun
+from trainpace.model.history import Environment, ListedRun, basis_words
 from trainpace.model.metric import STEP_TIME
 from trainpace.model.round import Round, StoredReport
+from trainpace.model.run import Basis, Run
 from trainpace.model.units import short_commit
 from trainpace.stats.gates import facts_of, unlisted_case
 from trainpace.stats.interval import FALSE_ALARM_RATE
@@ -170,12 +171,14 @@ def _judge_unpaired(
     state: DashboardState, match: _Match, whole: Mapping[str, StoredRun], policy: Policy
 ) -> list[Result]:
     base, head = ([whole[run.uid].run for run in side] for side in (match.base, match.head))
+    base, head, restarted = _on_one_basis(base, head)
     case = state.history.cases.get(match.case) or unlisted_case(match.case, facts_of(base + head))
     try:
         assessments = judge(Pair(case), [Round.unpaired(base, head)], policy)
         results = [replace(assessment.result, log=None) for assessment in assessments]
     except TrainpaceError as error:  # such as units that cannot be converted
         results = [Result(match.case, STEP_TIME, "inconclusive", cause=str(error))]
+    results = list(_with_restarts(results, restarted))
     if results and base and head and not policy.rival:  # rivals are meant to differ in software
         contexts = (whole[side[-1].uid].context for side in (match.base, match.head))
         if changed := environment_differences(
@@ -184,6 +187,36 @@ def _judge_unpaired(
             warning = f"the environment changed too: {', '.join(changed)}"
             results[0] = replace(results[0], warnings=(*results[0].warnings, warning))
     return results
+
+
+def _on_one_basis(
+    base: Sequence[Run], head: Sequence[Run]
+) -> tuple[list[Run], list[Run], dict[str, Basis]]:
+    """The runs with only the series that have the basis of the head's newest.
+
+    Also gives that basis, for each metric of which the base has then no series left.
+    """
+    finished = [run for run in (*base, *head) if run.status == "ok"]
+    bases = {name: series.basis for run in finished for name, series in run.metrics.items()}
+
+    def kept(run: Run) -> Run:
+        same = {name: s for name, s in run.metrics.items() if bases.get(name, s.basis) == s.basis}
+        return run if len(same) == len(run.metrics) else replace(run, metrics=same)
+
+    kept_base = list(map(kept, base))
+    lost = facts_of(base).keys() - facts_of(kept_base).keys()
+    return kept_base, list(map(kept, head)), {name: bases[name] for name in lost}
+
+
+def _with_restarts(results: Sequence[Result], restarted: Mapping[str, Basis]) -> Iterator[Result]:
+    """A metric that starts anew has one result, which says why."""
+    new = {result.metric for result in results if result.verdict == "new"} & restarted.keys()
+    for result in results:
+        if result.metric not in new:
+            yield result
+        elif result.verdict == "new":
+            words = basis_words(restarted[result.metric])
+            yield replace(result, cause=f"the head's values are {words}, and the base's are not")
 
 
 @dataclass(frozen=True)

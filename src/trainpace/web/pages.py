@@ -45,6 +45,7 @@ from trainpace.web.state import (
     Log,
     NotFound,
     axes_of,
+    id_of_series,
     natural_key,
     page_id,
     series_id,
@@ -147,7 +148,9 @@ class Pages:
         run, context = stored.run, stored.context
         log = state.log(run.log, _LOG_BYTES) if self._logs else None
         keys = {
-            metric: page_id(run.source, metric, context.machine.name, series.unit.lower())
+            metric: id_of_series(
+                run.source, metric, context.machine.name, series.unit, series.basis
+            )
             for metric, series in run.metrics.items()
         }
         return self._render(

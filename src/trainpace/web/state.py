@@ -21,10 +21,17 @@ from trainpace.measure.scale import stored_curves
 from trainpace.model.case import parse_topology, topology_label
 from trainpace.model.comparison import Result
 from trainpace.model.errors import TrainpaceError
-from trainpace.model.history import Change, ListedRun, Track, from_microseconds, to_microseconds
+from trainpace.model.history import (
+    Change,
+    ListedRun,
+    Track,
+    from_microseconds,
+    series_label,
+    to_microseconds,
+)
 from trainpace.model.options import Options
 from trainpace.model.outcomes import Scaling
-from trainpace.model.run import Floats
+from trainpace.model.run import Basis, Floats
 from trainpace.model.secrets import RedactedOutput
 from trainpace.repo.git import CommitOrder, Repo
 from trainpace.stats.changes.segmentation import Segmentation, find_segmentation
@@ -59,6 +66,10 @@ class SeriesStatus:
     def track(self) -> Track:
         return self.series.track
 
+    @property
+    def label(self) -> str:
+        return series_label(self.track.metric, self.track.basis)
+
 
 @dataclass(frozen=True)
 class Log:
@@ -88,9 +99,9 @@ class DashboardState:
         self.runs = Queries(self.store.database, options.machine) if self.store else None
         self.commit_links = commit_links(self.history.project.repo, repo_url)
         groups = list(self.history.groups())
-        self.check = check_history(self.history, groups)
+        self.check, retired = check_history(self.history, groups)
         self.changes = find_changes(self.history, groups)
-        results = {series_id(result): result for result in self.check.results}
+        results = {series_id(result): result for result in (*self.check.results, *retired)}
         changes: dict[str, list[Change]] = defaultdict(list)
         for change in self.changes.rows:
             changes[series_id(change)].append(change)
@@ -112,7 +123,8 @@ class DashboardState:
 
         def order(status: SeriesStatus) -> tuple[object, ...]:
             case, result = status.track.case, status.result
-            return natural_key(case), case, status.track.machine, not result.speed, not result.gate
+            place = natural_key(case), case, status.track.machine, bool(status.series.retired)
+            return *place, not result.speed, not result.gate
 
         cases: dict[tuple[str, str], list[SeriesStatus]] = defaultdict(list)
         for status in sorted(self.series.values(), key=order):
@@ -296,8 +308,12 @@ def _link_prefix(url: str) -> str | None:
 
 
 def series_id(of: Track | Change | Result) -> str:
-    machine = of.standing.machine if isinstance(of, Result) else of.machine
-    return page_id(of.case, of.metric, machine, of.unit.lower())
+    where = of.standing if isinstance(of, Result) else of
+    return id_of_series(of.case, of.metric, where.machine, of.unit, where.basis)
+
+
+def id_of_series(case: str, metric: str, machine: str, unit: str, basis: Basis) -> str:
+    return page_id(case, metric, machine, unit.lower(), *([] if basis == "log" else [basis]))
 
 
 def page_id(*names: str) -> str:
