@@ -22,6 +22,8 @@ parser.add_argument(
 )
 parser.add_argument("--steps", type=int, default=150)
 parser.add_argument("--threads", type=int, default=1)
+parser.add_argument("--optimizer", action="store_true", help="use torch.optim, which hooks see")
+parser.add_argument("--ranks", action="store_true", help="use DDP, with the extra on rank 1 alone")
 asked = parser.parse_args()
 
 torch.manual_seed(0)
@@ -63,6 +65,12 @@ model = nn.Sequential(
     *(nn.Conv2d(32, 64, 3, stride=2, padding=1), nn.BatchNorm2d(64), nn.ReLU()),
     *(nn.Flatten(), nn.Linear(64 * 8 * 8, 10)),
 )
+rank = 0
+if asked.ranks:
+    torch.distributed.init_process_group("gloo")
+    model, rank = nn.parallel.DistributedDataParallel(model), torch.distributed.get_rank()
+    asked.extra *= rank == 1
+optimizer = torch.optim.SGD(model.parameters(), 1e-3) if asked.optimizer else None
 batches = range(asked.steps)
 if asked.kind.endswith("loader"):
     batches = torch.utils.data.DataLoader(Slow(), batch_size=None, num_workers=1)
@@ -73,12 +81,18 @@ for step, _ in enumerate(batches, 1):
     loss = nn.functional.cross_entropy(model(images), labels)
     model.zero_grad()
     loss.backward()
-    with torch.no_grad():  # torch.optim would add half as much again to every start-up
-        for weights in model.parameters():
-            weights -= 1e-3 * weights.grad
+    if optimizer:
+        optimizer.step()
+    else:
+        with torch.no_grad():  # torch.optim would add half as much again to every start-up
+            for weights in model.parameters():
+                weights -= 1e-3 * weights.grad
     owed += asked.extra * (time.thread_time() - began)
     if owed > 0 and asked.kind == "compute":
         owed -= compute(owed)
     elif owed > 0 and (asked.kind == "sleep" or (asked.kind == "stall" and step % 10 == 0)):
         owed -= sleep(owed)
-    print(f"step {step} loss {loss.item():.4f}")
+    if rank == 0:
+        print(f"step {step} loss {loss.item():.4f}")
+if asked.ranks:
+    torch.distributed.destroy_process_group()
