@@ -11,6 +11,9 @@ inputs:
   arguments:
     description: Flags for the command. They are split at spaces, minding quotes, and never expanded.
     default: ""
+  rule-out:
+    description: For compare, also fail unless a worsening beyond this, such as 10%, is ruled out.
+    default: ""
   name:
     description: Keeps this job's comment, status and artifact apart from those of other jobs.
     default: ""
@@ -60,6 +63,7 @@ runs:
       env:
         TRAINPACE_COMMAND: ${{ inputs.command }}
         TRAINPACE_ARGUMENTS: ${{ inputs.arguments }}
+        TRAINPACE_RULE_OUT: ${{ inputs.rule-out }}
         TRAINPACE_NAME: ${{ inputs.name }}
         TRAINPACE_REPORT: ${{ inputs.report }}
         TRAINPACE_EXECUTABLE: ${{ inputs.executable }}
@@ -72,9 +76,12 @@ runs:
         esac
         [[ "$TRAINPACE_NAME" =~ ^[A-Za-z0-9._-]*$ ]] ||
           fail "the input 'name' may hold only letters, digits, '.', '_' and '-'"
+        [ -z "$TRAINPACE_RULE_OUT" ] || [ "$TRAINPACE_COMMAND" = compare ] ||
+          fail "the input 'rule-out' is only for compare"
 
         key=$(printf '%s\0' "$GITHUB_WORKFLOW" "$GITHUB_JOB" "$GITHUB_SHA" "$PWD" \
-          "$TRAINPACE_COMMAND" "$TRAINPACE_NAME" "$TRAINPACE_ARGUMENTS" | cksum | tr ' ' -)
+          "$TRAINPACE_COMMAND" "$TRAINPACE_NAME" "$TRAINPACE_ARGUMENTS" "$TRAINPACE_RULE_OUT" |
+          cksum | tr ' ' -)
         folder="$RUNNER_TEMP/trainpace/$key"
         rm -rf "$folder"
         mkdir -p "$folder"
@@ -83,6 +90,8 @@ runs:
           xargs printf '%s\0' <<<"$TRAINPACE_ARGUMENTS" >"$folder/arguments" ||
             fail "the input 'arguments' has a quote that is not closed"
         fi
+        [ -z "$TRAINPACE_RULE_OUT" ] ||
+          printf '%s\0' "--rule-out=$TRAINPACE_RULE_OUT" >>"$folder/arguments"
 
         # In a container job the workspace belongs to the runner's user, and actions/checkout
         # trusts it only for its own calls. Before 2.38, git takes this from no variable or flag.

@@ -23,12 +23,12 @@ def test_a_commit_cannot_hide_its_slowdown_in_the_suite(project, edited):
     good = project.commit({"trainpace.toml": suite, "train.py": prints_time(0.1)})
     slower = prints_time("0.15 if step > 1 else 0.1")
     culprit = project.commit({"trainpace.toml": edited, "train.py": slower})
-    assert bisect(good, "main", project.options(budget=1, schedule="launches")).commit == culprit
+    assert bisect(good, "main", project.options(budget=None, schedule="launches")).commit == culprit
 
 
 def test_a_renamed_script_is_no_crash(project):
     good = project.commit({"trainpace.toml": SUITE, "train.py": prints_time()})
     project.git("mv", "train.py", "fit.py")
     project.commit({"trainpace.toml": SUITE.replace("train.py", "fit.py")})
-    found = bisect(good, "main", project.options(budget=1, schedule="launches"))
+    found = bisect(good, "main", project.options(budget=None, schedule="launches"))
     assert (found.commit, [trial.outcome for trial in found.trials]) == (None, ["skipped"])

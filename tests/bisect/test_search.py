@@ -35,8 +35,10 @@ def hunt(tmp_path):
         journal = BisectJournal(tmp_path, "question")
         asked = Options(**{"seed": 1, "schedule": "launches", **options})
         trials = Trials(measure, [Case("a", "")], metric, asked, journal)
-        found = Search(Straight(), trials).find("0", str(last))
-        journal.delete()
+        search = Search(Straight(), trials)
+        found = search.find("0", str(last))
+        if not search.is_unfinished:
+            journal.delete()
         return found
 
     return hunt
@@ -159,8 +161,14 @@ def test_a_crash_that_comes_and_goes_is_nobodys(hunt):
 
 def test_the_budget_is_for_the_whole_search(hunt):
     found = hunt(slowed(11, size=0.025), budget=600)
-    # Past the budget, each further comparison gets only the rounds that an interval needs.
-    assert 300 < sum(trial.seconds for trial in found.trials) <= 660
+    assert 300 < sum(trial.seconds for trial in found.trials) <= 602
+
+
+def test_a_search_that_runs_out_of_budget_names_nobody_and_goes_on_later(hunt):
+    searches = [hunt(lambda commit: {"step_time": 1 + (commit >= 21)}, budget=19) for _ in range(3)]
+    assert all(search.commit is None for search in searches[:2])
+    assert searches[0].reason.startswith("the budget ran out with ")
+    assert searches[2].commit == "21"
 
 
 def test_it_resumes_without_repeating_a_finished_comparison(hunt):

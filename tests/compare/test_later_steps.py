@@ -2,6 +2,7 @@
 
 import math
 import random
+import re
 
 import pytest
 from support.project import result
@@ -45,9 +46,19 @@ def test_a_gain_that_later_turns_into_a_loss_is_a_regression():
     assert report.verdict == "regression"
 
 
-def test_a_small_budget_still_looks_a_little_further():
-    head = steps_of(lambda step: 0.15 if step >= 260 else 0.05, 1000)
-    assert compare(even(), head, budget=20)[0].verdict == "regression"
+def test_a_budget_with_no_room_to_run_on_says_which_steps_are_unseen():
+    report, executor = compare(even(), even(), budget=75)
+    assert (report.verdict, len(executor.jobs)) == ("unchanged", 6)
+    assert f"unseen: train after step {result(report).steps[1]}; --budget 2m" in report.notes[0]
+
+
+def test_later_steps_that_the_budget_cannot_measure_again_are_a_warning():
+    head = steps_of(lambda step: 0.25 if step >= 260 else 0.05, 1000)
+    report, executor = compare(even(), head, budget=105)
+    assert (report.verdict, len(executor.jobs)) == ("inconclusive", 8)
+    assert headline(report).startswith("! warning, inconclusive: step_time of train looks")
+    budget = int(re.search(r"--budget (\d+)m should", headline(report))[1]) * 60
+    assert compare(even(), head, budget=budget)[0].verdict == "regression"
 
 
 def test_a_loss_that_goes_wrong_late_is_a_regression():

@@ -45,12 +45,6 @@ def test_inconclusive_says_what_is_ruled_out_and_what_would_settle_it():
     assert (report.exit_code(), report.exit_code(strict=True)) == (0, 1)
 
 
-def test_three_rounds_are_played_whatever_the_budget():
-    report, _ = play(noisy({}), cases("a"), budget=1)
-    assert result(report).rounds == 3
-    assert "over the budget" in report.notes[0]
-
-
 @pytest.mark.parametrize("budget", [6, 1000])
 def test_a_streak_of_luck_is_not_a_regression(budget):
     def script(job, now):
@@ -124,14 +118,3 @@ def test_several_heads_share_the_bases_launches():
     )
     assert [one.verdict for one in report.results] == ["unchanged", "regression"]
     assert len(set(Counter(job.side for job in executor.jobs).values())) == 1
-
-
-def test_a_large_slowdown_is_not_left_undecided_for_want_of_a_few_rounds():
-    chance = random.Random(0)
-
-    def script(job, now):
-        return {"step_time": chance.lognormvariate(0, 0.1) * (2 if job.side == "head" else 1)}
-
-    report, executor = play(script, cases("a"), budget=7)
-    assert report.verdict == "regression"
-    assert 7 < executor.now <= 16

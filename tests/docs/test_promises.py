@@ -33,6 +33,7 @@ EVERY_KEY = """
     timeout = "5m"
     min_speedup = 0.9
     launcher = "none"
+hooks = false
 
     [benchmark.net.metric.throughput]
     pattern = 'rate (\\S+)'
@@ -111,6 +112,7 @@ def test_suite_keys(project, keeps_keys):
         assert not lacking(keys, tables[table])
     small, large = keeps_keys("list")["cases"]
     assert (small["case"], large["case"]) == ("net[batch=1,devices=1]", "net[batch=4,devices=1]")
+    assert large["hooks"] is False
     (rate,) = (metric for metric in large["metrics"] if metric["metric"] == "throughput")
     assert (rate["tolerance"], rate["gate"], len(rate["limits"])) == (0.03, True, 1)
 

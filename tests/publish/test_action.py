@@ -85,14 +85,15 @@ def test_a_pull_request_is_gated_published_and_then_accepted_without_measuring(j
     project.git("switch", "-c", "faster")
     project.commit({"train.py": prints_time("0.15", spy)})
     project.git("config", "http.https://github.invalid/.extraheader", "left by checkout")
-    runner = Runner(job, project.folder)
+    runner, inputs = Runner(job, project.folder), {"rule-out": "10%", **INSTALLED}
     arguments = "--schedule launches\n-k 'a b' -k \"$(touch ran); `touch ran`\" -k *"
 
-    assert runner.use(arguments=arguments, **INSTALLED) == 1, runner.log
+    assert runner.use(arguments=arguments, **inputs) == 1, runner.log
     assert job.comments[0].startswith("### ✗ regression")
     assert (runner.outputs["verdict"], runner.outputs["passed"]) == ("regression", "false")
     report = json.loads((job.folder / "trainpace-compare/report.json").read_text())
     assert "-k '$(touch ran); `touch ran`' -k '*'" in report["command"]
+    assert report["rule_out"] == 0.1
     assert project.git("status", "--porcelain") == ""
     assert "persist-credentials" in runner.log
     measured = launches.read_text()
@@ -100,7 +101,7 @@ def test_a_pull_request_is_gated_published_and_then_accepted_without_measuring(j
     assert job.github.TOKEN not in measured + runner.log
 
     job.pull["labels"].append({"name": "accept-slowdown"})
-    assert runner.use("labeled", arguments=arguments, **INSTALLED) == 0, runner.log
+    assert runner.use("labeled", arguments=arguments, **inputs) == 0, runner.log
     assert (len(job.comments), launches.read_text()) == (1, measured)
     assert [status["state"] for status in job.github.statuses] == ["failure", "success"]
 

@@ -138,7 +138,28 @@ def test_accepted_memory_is_not_called_unchanged(job, github):
 def test_a_strict_comparison_is_published_as_strict(job):
     undecided = timed("a", "inconclusive")
     assert job.publish(comparison(undecided)).passed
-    assert not job.publish(comparison(undecided, command="trainpace compare --strict")).passed
+    assert not job.publish(comparison(undecided, strict=True)).passed
+    assert job.comments[0].startswith("### ✗ inconclusive, under --strict")
+
+
+def test_what_is_not_ruled_out_fails_the_status_until_a_label_accepts_it(job, github):
+    report = comparison(timed("a", "unchanged", 0.09, tolerance=0.2), rule_out=0.1)
+    assert not job.publish(report).passed
+    assert github.statuses[0]["state"] == "failure"
+    assert github.statuses[0]["description"].startswith("not ruled out: step_time of a may be")
+    job.pull["labels"].append({"name": "accept-slowdown"})
+    assert job.publish(report).passed
+
+
+def test_a_large_slowdown_that_is_not_confirmed_passes_with_a_warning(job, github):
+    doubt = timed("a", "inconclusive", 0.46, seconds_to_settle=100)
+    published = job.publish(comparison(doubt, seconds=60))
+    words = (
+        "step_time of a looks 46.0% worse, but that is not confirmed; --budget 3m should settle it"
+    )
+    assert (published.passed, published.warnings) == (True, [words])
+    assert github.statuses[0]["description"] == f"warning, inconclusive: {words}"
+    assert "looks worse" in job.comments[0].partition("<details>")[0]
 
 
 def test_a_forks_read_only_token_leaves_the_summary_and_the_verdict(job, github, project):

@@ -115,20 +115,20 @@ def test_a_report_that_the_first_release_saved_keeps_every_key_and_value():
 
 
 def test_notes_on_the_method_wait_for_verbose_and_data_formats_keep_them(tmp_path):
-    result = replace(REPORT.results[3], method_notes=("timed by its lines",), clock="lines")
+    result = replace(REPORT.results[3], method_notes=("on a quiet heap",), clock="lines")
     report = replace(REPORT, results=(result,), method_notes=("steadied",))
     for name in ("terminal", "markdown", "html"):
         brief, full = text(report, name), "".join(render(report, verbose=True).text(name))
-        for kept in ("a note", "no steady state"):
+        for kept in ("a note", "no steady state", "timed by its lines"):
             assert (kept in brief, kept in full) == (True, True)
-        for hidden in ("steadied", "timed by its lines"):
+        for hidden in ("steadied", "on a quiet heap"):
             assert (hidden in brief, hidden in full) == (False, True)
         assert "--verbose adds 2 notes" in brief
     saved = json.loads(text(report, "json"))
     assert saved["notes"] == ["a note", "steadied"]
-    assert saved["results"][0]["warnings"] == ["no steady state", "timed by its lines"]
+    assert saved["results"][0]["warnings"] == ["no steady state", "on a quiet heap"]
     assert saved["results"][0]["clock"] == "lines"
-    assert all("timed by its lines" in text(report, name) for name in ("csv", "junit"))
+    assert all("on a quiet heap" in text(report, name) for name in ("csv", "junit"))
     (tmp_path / "r.json").write_text(text(report, "json"))
     assert load_report(tmp_path / "r.json") == report
 

@@ -43,7 +43,7 @@ def repo(project):
 
 def compare(project, **options):
     return compare_revisions(
-        "HEAD", options=project.options(budget=0.1, schedule="launches", **options)
+        "HEAD", options=project.options(budget=None, schedule="launches", **options)
     )
 
 

@@ -76,9 +76,10 @@ def test_every_format_holds_the_curve(project):
     assert ElementTree.fromstring(text(found, "junit")).get("failures") == "0"
 
 
-def test_a_budget_cuts_the_launches_but_not_below_three(project):
-    found = scale(project, budget=1)
-    assert [point.launches for point in found.curves[0].points] == [3, 3, 3]
+@pytest.mark.parametrize(("budget", "launches"), [(1, 1), (8.5, 3)])
+def test_a_budget_cuts_the_launches_but_every_size_has_one(project, budget, launches):
+    found = scale(project, budget=budget)
+    assert [point.launches for point in found.curves[0].points] == [launches] * 3
     assert "fewer than 5 launches" in found.notes[0]
 
 

@@ -95,7 +95,8 @@ def test_small_cases_that_want_more_rounds_do_not_starve_a_large_one():
     pool = ScriptedPool(script, 4, "anyone")
     report = compare(pool, {"wide": 4, **{f"c{number}": 1 for number in range(8)}}, budget=900)
     rounds = {one.case: one.rounds for one in report.results}
-    assert rounds["wide[nodes=4]"] >= max(rounds.values()) / 2
+    # One that happens to look worse is meant to get more than the rest.
+    assert rounds["wide[nodes=4]"] >= sorted(rounds.values())[len(rounds) // 2] * 0.9
 
 
 def test_identical_code_is_rarely_blamed_side_by_side():

@@ -12,7 +12,7 @@ from typing import Annotated, Any, NamedTuple
 import typer
 
 from trainpace.model.errors import TrainpaceError
-from trainpace.model.units import parse_duration, parse_tolerance
+from trainpace.model.units import parse_duration, parse_rule_out, parse_tolerance
 
 
 class Flag(NamedTuple):
@@ -127,7 +127,19 @@ ACCEPT = _option(
     list[str],
     text("--accept", "TEXT", "Show, but do not gate, a slowdown in these cases."),
 )
-STRICT = _flag("strict", bool, switch("--strict", "Also fail on inconclusive and missing."), False)
+STRICT = _option(
+    "strict", bool, switch("--strict", "Also fail on inconclusive and missing."), False
+)
+RULE_OUT = _option(
+    "rule_out",
+    float,
+    text(
+        "--rule-out",
+        "PERCENT",
+        "Also fail unless a worsening beyond this is ruled out.",
+        parser=_as_usage_error(parse_rule_out),
+    ),
+)
 
 # How it is measured.
 BUDGET = _option("budget", float, _time("--budget", "Measuring time in all, such as 10m."))

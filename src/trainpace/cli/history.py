@@ -53,9 +53,9 @@ def check(
     """Judge the newest stored runs against their history: the nightly verdict."""
     from trainpace.history.check import check
 
-    report = check(cli.options, as_of, metric, confirm, bisect)
+    report = check(cli.options, as_of, metric, confirm, bisect).under(cli.strict)
     cli.send(report)
-    raise typer.Exit(report.exit_code(cli.strict))
+    raise typer.Exit(report.exit_code())
 
 
 @takes(flags.KEYWORDS, flags.TOLERANCE, flags.MACHINE, *flags.RESULT, *flags.PROJECT)

@@ -32,6 +32,7 @@ class _Scope(StrEnum):
     *(flags.KEYWORDS, *flags.TWO_SIDES, flags.ACCEPT, flags.STRICT, *flags.POOL, *flags.CLOUD),
     *(flags.VERBOSE, *flags.RESULT, *flags.PROJECT, flags.BASE_ENV, flags.HEAD_ENV),
     *(flags.CACHE_DIR, *flags.LAUNCH_LIMITS, flags.PATTERNS, flags.MACHINE, flags.SEED),
+    flags.RULE_OUT,
     junit=True,
 )
 def compare(

@@ -36,6 +36,7 @@ from trainpace.repo.files import replacing
 from trainpace.repo.git import Repo
 from trainpace.repo.worktree import snapshot_commit
 from trainpace.stats.gates import gate_only_on, result_for_metric
+from trainpace.stats.interval import MIN_LAUNCHES
 from trainpace.suite.edits import CaseEdit, as_edited, find_edits
 from trainpace.suite.load import Suite
 from trainpace.suite.project import Project, suite_at
@@ -47,7 +48,6 @@ _CRASH_REPEATS = 4
 _MOST_OF_THE_CHANGE = 0.7
 # Telling a change from none takes more rounds than telling which end a commit is like. A choice.
 _DECISIVE_SHARE = 3
-_MIN_BUDGET = 1e-6  # seconds: it buys the rounds that an interval needs, and no more
 _NOT_COMPARED = ("failed", "new", "missing")
 
 Measure = Callable[[str, str, Sequence[Case], Options], Report]  # the base's commit and the head's
@@ -88,8 +88,10 @@ def bisect(
             options.progress.say(f"resuming after comparison {len(journal.trials)}")
         commits = _Commits(session, suite, suite_of, edits)
         trials = Trials(commits.measure, cases, metric, options, journal)
-        answer = Search(repo, trials).find(good, bad)
-        journal.delete()
+        search = Search(repo, trials)
+        answer = search.find(good, bad)
+        if not search.is_unfinished:
+            journal.delete()
     subject = repo.subject(answer.commit) if answer.commit else ""
     return replace(answer, subject=subject, machine=commits.machine, command=options.command_line)
 
@@ -180,17 +182,27 @@ def _crash_kind(failure: Result) -> str:
     return re.sub(r"\S*[\d/]\S*", "", failure.head_failure or "")
 
 
+class _OutOfBudget(Exception):
+    """The search cannot go on within its budget."""
+
+
 class Search:
     """Narrows a range of commits to one. Only a fresh comparison with its parent can name it."""
 
     def __init__(self, repo: Repo, trials: "Trials") -> None:
         self._repo, self._compare, self._done = repo, trials.compare, trials.done
+        self._suspects: Sequence[str] = ()  # the commits that are not yet cleared
+        self.is_unfinished = False  # the budget ran out
 
     def find(self, good: str, bad: str) -> Bisection:
         steps = _halvings(len(self._repo.first_parents_between(good, bad)))
         ends = self._compare("ends", good, bad, None, steps + 1)
         if ends.outcome == "bad":
-            answer = self._within(good, bad, Target.of(ends.result))
+            try:
+                answer = self._within(good, bad, Target.of(ends.result))
+            except _OutOfBudget:
+                self.is_unfinished = True
+                answer = Bisection(None, _why_unfinished(self._suspects))
         else:
             answer = Bisection(None, _why_not_worse(ends.result))
         notes = answer.notes
@@ -221,6 +233,7 @@ class Search:
         while True:
             low = max(place for place, outcome in known.items() if outcome == "good")
             high = min(place for place, outcome in known.items() if outcome == "bad")
+            self._suspects = commits[low + 1 : high + 1]
             untried = [place for place in range(low + 1, high) if place not in known]
             if not untried:
                 return low, high
@@ -301,6 +314,13 @@ def _trouble(result: Result) -> str:
     return result.cause or "; ".join(result.warnings) or f"it has no {result.metric} on both sides"
 
 
+def _why_unfinished(suspects: Sequence[str]) -> str:
+    first, last = short_commit(suspects[0]), short_commit(suspects[-1])
+    left = f"{len(suspects)} commits left, from {first} to {last}"
+    left = left if len(suspects) > 1 else f"{last} still to be confirmed"
+    return f"the budget ran out with {left}; the same command goes on from there"
+
+
 def _why_not_worse(result: Result) -> str:
     what = f"{result.metric} of {result.case}"
     if result.verdict in _NOT_COMPARED:
@@ -347,6 +367,7 @@ class Trials:
         self._measure, self._cases, self._metric = measure, cases, metric
         self._options, self._journal = options, journal
         self._spent = 0.0  # seconds, without those of the trials that were replayed
+        self._ran_out = False
         self.done: list[Trial] = []
 
     def compare(
@@ -355,9 +376,18 @@ class Trials:
         """`to_go` is how many comparisons are still expected after this one."""
         trial = next(iter(self._journal.trials[len(self.done) :]), None)
         if trial is None or (trial.purpose, trial.base, trial.head) != (purpose, base, head):
+            if self._ran_out:
+                raise _OutOfBudget
             trial = self._measured(purpose, base, head, target, to_go)
-            self._journal.save([*self.done, trial])
             self._spent += trial.seconds
+            self._ran_out = self._spent >= (self._options.budget or math.inf)
+            # A comparison that the budget cut short must not steer the search, now or later.
+            is_cut_short = self._ran_out or trial.result.rounds < MIN_LAUNCHES
+            is_doubtful = target and not target.is_crash and not trial.sure
+            if is_doubtful and is_cut_short and self._options.budget:
+                self.done.append(trial)
+                raise _OutOfBudget
+            self._journal.save([*self.done, trial])
         self.done.append(trial)
         news = f"{short_commit(head)} against {short_commit(base)}: {trial.outcome}"
         self._options.progress.say(f"{news}; about {to_go} to go" if to_go else news)
@@ -376,7 +406,9 @@ class Trials:
         options = replace(
             options,
             accept=(),
-            budget=_MIN_BUDGET if is_crash else self._budget(purpose, to_go),
+            budget_spent=self._spent,
+            # A share of nothing buys the fewest rounds that a verdict needs.
+            budget_share=0.0 if is_crash else self._share(purpose, to_go),
             tolerance=options.tolerance if tolerance is None else tolerance,
             schedule=options.schedule if can_take_turns else "launches",
             # With the same seeds, the confirmation would repeat the luck that it is there to test.
@@ -391,12 +423,13 @@ class Trials:
         outcome, result, others = _read_ends(report.results, metric)
         return Trial(purpose, base, head, outcome, result, seconds, others)
 
-    def _budget(self, purpose: TrialPurpose, to_go: int) -> float | None:
+    def _share(self, purpose: TrialPurpose, to_go: int) -> float:
+        """Of what is left of the budget. By default, each comparison has one of its own."""
         if self._options.budget is None:
-            return None
+            return 1.0
         share = 1 if purpose == "narrow" else _DECISIVE_SHARE
         later = to_go - 1 + _DECISIVE_SHARE if to_go else 0
-        return max((self._options.budget - self._spent) * share / (share + later), _MIN_BUDGET)
+        return share / (share + later)
 
 
 def _read_ends(

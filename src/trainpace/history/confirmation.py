@@ -50,9 +50,19 @@ def confirm_suspects(
         else:
             ends = result.standing.last_good or "", result.standing.head_commit or ""
             comparisons[*ends, _is_speed(result.metric)].append(result)
-    seconds, total = 0.0, sum(map(len, comparisons.values()))
+    seconds, waiting, budget = 0.0, sum(map(len, comparisons.values())), history.options.budget
     for (good, head, is_speed), suspects in comparisons.items():
-        options = _options_for(suspects, history.options, len(suspects) / total)
+        if budget and seconds >= budget:
+            why = "the budget was spent on other suspects; give a larger --budget"
+            results |= {_series_of(s): _not_measured(s, why) for s in suspects}
+            continue
+        options = replace(
+            _options_for(suspects, history.options),
+            budget_spent=seconds,
+            budget_share=len(suspects) / waiting if budget else 1.0,
+            settle_all=True,  # the suspect need not be the first gate to fail
+        )
+        waiting -= len(suspects)
         if not is_speed:  # memory and loss are measured in whole launches, as the history's were
             options = replace(options, schedule="launches")
         options.progress.say(
@@ -131,11 +141,9 @@ def _not_measured(suspect: Result, why: str) -> Result:
     return warned(suspect, f"not measured again: {why}")
 
 
-def _options_for(suspects: Sequence[Result], options: Options, share: float = 1.0) -> Options:
+def _options_for(suspects: Sequence[Result], options: Options) -> Options:
     cases = tuple(dict.fromkeys(suspect.case for suspect in suspects))
-    return replace(
-        options, cases=cases, budget=options.budget and options.budget * share, accept=()
-    )
+    return replace(options, cases=cases, accept=(), strict=False)
 
 
 def _names_of(here: Machine, history: History) -> list[str]:
@@ -163,7 +171,8 @@ def _weighed(suspect: Result, again: Report, machines: Sequence[str], new_machin
     # On a new machine the history has no sound figures, so the comparison's stand.
     settled = _with_figures_of(measured, suspect) if new_machine else suspect
     from_zero = measured.verdict == "regression" and measured.change is None
-    if from_zero or (least > 0 and worsening > tolerance):
+    is_luck = measured.verdict == "inconclusive" and worsening > (measured.tolerance or 0)
+    if from_zero or (least > 0 and worsening > tolerance and not is_luck):
         cause = f"confirmed: {summary}"
         if suspect.verdict == "regression" and suspect.cause:
             cause += f"; {suspect.cause}"
@@ -201,11 +210,10 @@ def _counterpart(suspect: Result, again: Report) -> Result | None:
 
 def _worsening(result: Result) -> tuple[float, float, float]:
     """The estimate between its ends, positive for the worse. Zeros where there is no interval."""
-    if result.low is None or result.change is None or result.high is None:
+    if result.worsening_ends is None or result.change is None:
         return 0, 0, 0
-    if result.better == "higher":
-        return -result.high, -result.change, -result.low
-    return result.low, result.change, result.high
+    least, most = result.worsening_ends
+    return least, result.worsening, most
 
 
 def _with_figures_of(measured: Result, suspect: Result) -> Result:

@@ -8,8 +8,8 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
+from trainpace.measure.budget import BUDGET_PER_CASE
 from trainpace.measure.checkouts import WORKING_TREE, working_tree
-from trainpace.measure.scheduler import BUDGET_PER_CASE
 from trainpace.model.case import Case, Command, case_name, fewest_first
 from trainpace.model.comparison import Side
 from trainpace.model.errors import TrainpaceError, did_you_mean
@@ -167,6 +167,11 @@ class AxisPlan(Plan):
 
 def plan_axis(axis: str, options: Options) -> AxisPlan:
     """-k chooses among the heads. A base comes with its own."""
+    if options.rule_out is not None:
+        raise TrainpaceError(
+            "--rule-out has no use with --by, where no change gates; give the benchmark a "
+            "min_speedup, and add --strict"
+        )
     project = Project.find(options)
     suite = project.suite()
     without = [name for name, matrix in suite.matrices.items() if len(matrix.get(axis, ())) < 2]
@@ -196,7 +201,7 @@ class LaunchPlan(Plan):
 
     cases: Sequence[Case]
     rounds: int
-    min_rounds: int = 1  # that each case gets, whatever the budget
+    min_rounds: int = 1  # that each case needs; the default budget grows to hold them
     budget: float | None = None
 
 

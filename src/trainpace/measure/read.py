@@ -48,7 +48,9 @@ def compare_logs(paths: Sequence[Path | str], options: Options | None = None) ->
         assessments = judge(pair, [Round.unpaired(base, head)], policy)
         results += (assessment.result for assessment in assessments)
     sides = [Side(str(path)) for path in paths]
-    return make_report(results, sides, options.accept, options.command_line)
+    return make_report(
+        results, sides, options.accept, options.command_line, (), options.strict, options.rule_out
+    )
 
 
 def _read_file(path: Path, case: Case, options: Options) -> list[Run]:

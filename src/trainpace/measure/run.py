@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 
 from trainpace.execute.job import Executor, Job
+from trainpace.measure.budget import Budget
 from trainpace.measure.checkouts import Checkouts
 from trainpace.measure.loop import measure
 from trainpace.measure.plan import LaunchPlan, plan_run, plan_scale
@@ -78,22 +79,26 @@ class CountScheduler(Scheduler[Launches]):
 
     def __init__(self, launches: Sequence[Launches], plan: LaunchPlan) -> None:
         super().__init__(launches, plan.options.progress)
-        self._plan = plan
+        self._plan, self._budget = plan, Budget(plan.options, len(launches))
         self._first_seed = random.Random(plan.options.seed).randrange(1, 2**30)
 
     def due(self, among: Iterable[Launches], under_way: Collection[Launches]) -> list[Launches]:
-        budget, least = self._plan.budget, self._plan.min_rounds
-        if budget is None:
+        if self._plan.budget is None:
             return list(among)
-
-        def cost(task: Launches) -> float:
-            return task.last_round_seconds if task.rounds else self.usual_round
-
+        spent = self.seconds + sum(map(self._cost, under_way))
         promised = sum(
-            cost(task) * max(least - len(task.rounds), task in under_way) for task in self.open
+            self._cost(task) * max(self._lacking(task) - (task in under_way), 0)
+            for task in self.open
         )
-        left = budget - self.seconds - promised
-        return [task for task in among if len(task.rounds) < least or cost(task) <= left]
+
+        def is_due(task: Launches) -> bool:
+            if not self._lacking(task):
+                return self._cost(task) <= self._budget.target - spent - promised
+            left = self._budget.limit - spent
+            is_last = self._lacking(task) == 1
+            return not task.rounds or (left > 0 and (is_last or self._cost(task) <= left))
+
+        return list(filter(is_due, among))
 
     def priority(self, task: Launches) -> tuple[bool, float]:
         # With no budget to run out, every launch is one that the case is sure to get.
@@ -108,12 +113,16 @@ class CountScheduler(Scheduler[Launches]):
             done = cases - len(self.open)
             self.progress.show(Activity(doing, cases, done, self.seconds, expected))
 
+        if self._plan.budget is not None and self._lacking(task):
+            self._budget.expect(self.seconds + self._cost(task))
         return RoundRequest(self._first_seed + len(task.rounds), announce)
 
     def review(self, task: Launches, round: Round) -> None:
         super().review(task, round)
         if round.runs[0].status != "ok" or len(task.rounds) >= self._plan.rounds:
             del self.open[task]
+        if self._plan.budget is not None:
+            self._forecast()
 
     def runs(self) -> dict[Variant, list[Run]]:
         """A case that the cluster never ran gets a failure that is shown, and not stored."""
@@ -129,6 +138,24 @@ class CountScheduler(Scheduler[Launches]):
             for task, why in self.abandoned.items()
             if task.rounds
         ]
+
+    def _cost(self, task: Launches) -> float:
+        return task.last_round_seconds if task.rounds else self.usual_round
+
+    def _lacking(self, task: Launches) -> int:
+        return max(self._plan.min_rounds - len(task.rounds), 0)
+
+    def _forecast(self) -> None:
+        """Says as early as it can be known that the budget will be passed, or is too small."""
+        plan, budget = self._plan, self._budget
+
+        def seconds_for(launches: int) -> float:
+            more = (self._cost(task) * max(launches - len(task.rounds), 0) for task in self.open)
+            return self.seconds + sum(more)
+
+        if self.open and plan.rounds > 1 and seconds_for(plan.rounds) > budget.limit:
+            budget.falls_short(seconds_for(plan.rounds), f"{plan.rounds} launches of each case")
+        budget.expect(seconds_for(1 if plan.options.budget else plan.min_rounds))
 
 
 def run_suite(options: Options | None = None, rounds: int = 1) -> Measurement:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import Literal, get_args
 
 from trainpace.model.machine import Machine, Usage
-from trainpace.model.metric import LOSS, Better, Clock
+from trainpace.model.metric import LOSS, Better, Clock, Metric
 from trainpace.model.run import Basis
 from trainpace.model.units import speed_ratio
 
@@ -17,7 +17,7 @@ WORST_FIRST: tuple[Verdict, ...] = get_args(Verdict)
 # focus: budget is spent until it is decided. guard: counts only once it is shown worse.
 # twin: the same speed in other units. info: only reported.
 Role = Literal["focus", "guard", "twin", "info"]
-# An undecided gate whose estimate is worse than this, and than its tolerance, is warned of. A choice.
+# An undecided gate is warned of if its estimate is past this and its tolerance. A choice.
 PLAINLY_WORSE = 0.1
 
 
@@ -138,6 +138,8 @@ class Result:
             return False
         if self.verdict in ("new", "improvement", "failed"):
             return False
+        if self.verdict == "missing":
+            return not Metric(self.metric).is_guard
         return self.worsening_ends is None or self.worsening_ends[1] > worsening
 
     def fails(self, strict: bool = False, rule_out: float | None = None) -> bool:

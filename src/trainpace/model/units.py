@@ -30,6 +30,7 @@ _WORK = {
 }
 _SMALLER = {"s": (1000, ("ms", "\u00b5s", "ns")), "MiB": (1024, ("KiB", "B"))}
 _RATE_NAMES = {"tps": "tokens/s", "wps": "words/s", "ips": "samples/s"}
+_HUGE_CHANGE = 100.0  # past this, an interval's end says only that it is wide
 _QUANTITY = re.compile(r"\s*([-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?)\s*([^\d\s,.].*?)?\s*")
 _DURATION_PART = re.compile(r"(\d+\.?\d*|\.\d+)\s*([a-z]+)\s*")
 
@@ -120,13 +121,23 @@ def parse_duration(text: str) -> float:
 
 
 def parse_tolerance(text: str) -> float:
+    return _parse_share(text, "a tolerance", "2%")
+
+
+def parse_rule_out(text: str) -> float:
+    if share := _parse_share(text, "a worsening", "10%"):
+        return share
+    raise TrainpaceError(f"'{text}' must be more than zero, since no interval rules out all noise")
+
+
+def _parse_share(text: str, noun: str, example: str) -> float:
     """A fraction from '2%' or '0.02'. A bare '2' could be either, so it is refused."""
     match = _QUANTITY.fullmatch(text)
     if not match or match[2] not in (None, "%") or not 0 <= float(match[1]) < math.inf:
-        raise TrainpaceError(f"'{text}' is not a tolerance; write it like 2%")
+        raise TrainpaceError(f"'{text}' is not {noun}; write it like {example}")
     number = float(match[1])
     if match[2] is None and number >= 1:
-        raise TrainpaceError(f"'{text}' is ambiguous as a tolerance; write '{number:g}%'")
+        raise TrainpaceError(f"'{text}' is ambiguous as {noun}; write '{number:g}%'")
     return number / 100 if match[2] else number
 
 
@@ -147,6 +158,13 @@ def format_change(change: float | None) -> str:
         return "–"
     digits = 0 if abs(change) >= 10 else 2 if 0 < abs(change) < 0.005 else 1
     return f"{change:+,.{digits}%}"
+
+
+def format_interval(low: float | None, high: float | None) -> str:
+    """The ends of a change; nothing if it has none."""
+    if low is None or high is None:
+        return ""
+    return f"[{format_change(low)}, {'…' if high >= _HUGE_CHANGE else format_change(high)}]"
 
 
 def format_duration(seconds: float) -> str:

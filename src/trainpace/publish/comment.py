@@ -6,7 +6,7 @@ A comment is known again by its marker, a hidden last line of fields.
 import bisect
 import re
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TypeGuard
 from urllib.parse import quote, unquote
@@ -43,7 +43,6 @@ class CommentContext:
     """What a comment says that its report does not know."""
 
     name: str = ""  # of the job
-    strict: bool = False
     next_steps: Sequence[NextStep] = ()
     pushed_commit: str | None = None  # the pull request's own
     run_url: str = ""
@@ -51,7 +50,7 @@ class CommentContext:
 
 def comparison_comment(report: Report, context: CommentContext, max_bytes: int) -> str:
     """The verdict, the next steps and the bad news are open, and all the rest is folded."""
-    budget, strict = SizeBudget(report, max_bytes), context.strict
+    budget = SizeBudget(report, max_bytes)
     title = budget.heading(context.name)
     is_other_commit = all(side.commit != context.pushed_commit for side in report.sides)
     pushed = [("pushed commit", short_commit(context.pushed_commit))] if is_other_commit else []
@@ -60,8 +59,8 @@ def comparison_comment(report: Report, context: CommentContext, max_bytes: int) 
     footer = budget.footer(pushed, context.run_url, fetchable)
     advice, notes = budget.next_steps(context.next_steps), budget.notes(report.notes)
 
-    results = sorted(report.results, key=lambda result: result.rank(strict))
-    top, top_table = budget.table([r for r in results if r.is_bad(strict)][:_OPEN_ROWS])
+    results = sorted(report.results, key=report.rank)
+    top, top_table = budget.table(list(filter(report.is_bad, results))[:_OPEN_ROWS])
     top_remarks = budget.remarks(top, share=0.4, logs=_OPEN_LOGS)
     rest, rest_table = budget.table(results[len(top) :])
     rest_remarks = budget.remarks(rest, share=1.0, logs=len(rest))
@@ -71,7 +70,7 @@ def comparison_comment(report: Report, context: CommentContext, max_bytes: int) 
         top_table,
         top_remarks + notes,
         folded(_fold_title(rest, after_others=bool(top)), rest_table, rest_remarks),
-        left_out(results, len(top) + len(rest), strict),
+        left_out(results, len(top) + len(rest), report.is_bad),
         folded("How it was measured", budget.notes(method_notes(report))),
         footer,
     )
@@ -187,13 +186,15 @@ def folded(title: str, *blocks: str) -> str:
     return f"<details><summary>{title}</summary>\n\n{body}\n</details>\n" if body else ""
 
 
-def left_out(results: Sequence[Result], shown: int, strict: bool = False) -> str:
+def left_out(
+    results: Sequence[Result], shown: int, is_bad: Callable[[Result], bool] = Result.is_bad
+) -> str:
     """Says what was cut, if only the first `shown` results are."""
     rest = results[shown:]
     if not rest:
         return ""
     cases = len({result.case for result in rest} - {result.case for result in results[:shown]})
-    bad = sum(result.is_bad(strict) for result in rest)
+    bad = sum(map(is_bad, rest))
     rows = count(len(rest), "more row")
     rows += f" ({count(cases, 'whole case')})" if 0 < cases < len(rest) else ""
     return (

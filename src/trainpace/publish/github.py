@@ -45,7 +45,7 @@ class _ActionsJob:
 
 def publish_github(report: Report, settings: PublishSettings) -> Published:
     """Trouble with GitHub is the result's `error`: the verdict and the step summary stand."""
-    report, job = settings.redact(report), _read_job(settings)
+    report, job = settings.redact(report.under(settings.strict)), _read_job(settings)
     job = replace(job, origin=job.origin.completed(settings, report))
     if report.kind == "check" and job.untrusted_run:
         raise TrainpaceError("a pull request's run made this report of check, so it opens no issue")
@@ -62,7 +62,7 @@ def publish_github(report: Report, settings: PublishSettings) -> Published:
 
 def _publish_night(report: Report, job: _ActionsJob, settings: PublishSettings) -> Published:
     night = Night(report, settings, job.origin.url)
-    published = Published(report.verdict, not report.exit_code(settings.strict))
+    published = Published(report.verdict, not report.exit_code())
     if settings.dry_run:
         return replace(published, preview=night.preview())
     _write_summary(settings, night.text, published)

@@ -65,7 +65,7 @@ class Night:
         results = sorted(one_per_gap(report.results), key=Result.rank)
         title = budget.heading(", ".join(filter(None, [self._settings.name, self._stamp[:10]])))
         footer = budget.footer([] if report.machine else _machine_facts(results), self._run_url)
-        advice = budget.next_steps(next_steps(report, self._settings.strict))
+        advice = budget.next_steps(next_steps(report))
         notes = budget.items((f"- {text}\n" for text in issue_news), "issue", 0.1)
         notes += budget.notes(report.notes)
         news = [

@@ -28,8 +28,8 @@ from trainpace.publish.comment import (
     marked,
     marker_of,
 )
-from trainpace.report.comparison import next_steps
-from trainpace.report.page import NextStep
+from trainpace.report.comparison import next_steps, warning
+from trainpace.report.page import NextStep, one_line
 
 _MAX_NAME = 100  # characters; the name goes into a commit status's context, which holds 255
 
@@ -117,16 +117,19 @@ class Review:
 
     def __init__(self, report: Report, origin: Origin, settings: PublishSettings) -> None:
         self.origin, self._settings = origin, settings
+        report = report.under(settings.strict)
         self.report, self._accepted_by = _under_labels(report, origin.labels, settings.label)
-        self._strict = settings.strict or "--strict" in report.command.split()
-        self.passed = not self.report.exit_code(self._strict)
+        self.passed = not self.report.exit_code()
 
     def outcome(self) -> Published:
-        return Published(self.report.verdict, self.passed, self._accepted_by)
+        published = Published(self.report.verdict, self.passed, self._accepted_by)
+        if text := warning(self.report):  # a commit's status can only pass or fail
+            published.warnings.append(one_line(text))
+        return published
 
     def text(self, max_bytes: int) -> str:
         name, origin, steps = self._settings.name, self.origin, list(self._steps())
-        context = CommentContext(name, self._strict, steps, origin.commit, origin.url)
+        context = CommentContext(name, steps, origin.commit, origin.url)
         return comparison_comment(self.report, context, max_bytes)
 
     def post(self, thread: "Thread", max_bytes: int) -> tuple[Post, str]:
@@ -151,7 +154,7 @@ class Review:
             if self.report.verdict == "failed":
                 yield NextStep("The label does not excuse a case that failed.")
         label = self._settings.label if self.origin.number else ""
-        yield from next_steps(self.report, self._strict, label)
+        yield from next_steps(self.report, label)
 
 
 def _under_labels(report: Report, labels: Sequence[str], name: str) -> tuple[Report, list[str]]:
@@ -165,11 +168,11 @@ def _under_labels(report: Report, labels: Sequence[str], name: str) -> tuple[Rep
 
     def judged(result: Result) -> Result:
         label = next((label for label, text in texts.items() if text in result.case), None)
-        is_doubted = result.counts and result.verdict in ("regression", "inconclusive")
-        if label is None or not is_doubted:
+        accepted = result.if_accepted(report.rule_out)
+        if label is None or accepted is result or not (result.counts or result.is_alarming):
             return result
         used[label] = None
-        return replace(result, gate=False, accepted=True)
+        return accepted
 
     results = tuple(map(judged, report.results))
     return replace(report, results=results), list(used)

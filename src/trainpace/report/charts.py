@@ -14,7 +14,7 @@ from trainpace.model.outcomes import Curve, Measurement, ScalePoint, Scaling
 from trainpace.model.run import Floats, Run, Series
 from trainpace.model.units import format_change, format_value
 from trainpace.report.comparison import axis_end, verdict_label
-from trainpace.report.page import Tone
+from trainpace.report.page import Tone, shown_metrics
 from trainpace.report.runs import has_numbers
 
 # The figure model: what is drawn, as data for the chart library and as a sketch in SVG.
@@ -365,7 +365,8 @@ def _rival_row(result: Result) -> IntervalRow:
 
 
 def run_charts(run: Run) -> list[Chart]:
-    drawn = [name for name in metrics_in_order(run.metrics) if len(run.metrics[name].values) > 1]
+    shown = shown_metrics(run)
+    drawn = [name for name in metrics_in_order(shown) if len(shown[name].values) > 1]
     return [_series_chart(run, name) for name in drawn[:_MAX_RUN_CHARTS]]
 
 

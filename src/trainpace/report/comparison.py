@@ -3,14 +3,20 @@
 The terminal, Markdown, HTML, the dashboard and the comments of `publish` all use these words.
 """
 
-import math
 import shlex
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
 from trainpace.model.comparison import WORST_FIRST, LimitCheck, Report, Result, Verdict
-from trainpace.model.units import format_change, format_value, short_commit
+from trainpace.model.metric import Clock
+from trainpace.model.units import (
+    format_budget,
+    format_change,
+    format_interval,
+    format_value,
+    short_commit,
+)
 from trainpace.report.page import (
     MARKS,
     Column,
@@ -47,11 +53,16 @@ _MAX_QUIET_CASES = 30  # cases of `check` with nothing to say; past that they ar
 # The ends that an axis of changes can have. Few, so that two reports tend to share one.
 _AXIS_ENDS = (0.05, 0.1, 0.2, 0.5, 1.0, 2.0, 5.0)
 _AXIS_CELLS = 10  # characters on each side of zero
-_HUGE_CHANGE = 100.0  # past this, an interval's end says only that it is wide
-_HUGE_SPEEDUP = 1e4  # likewise
+_HUGE_SPEEDUP = 1e4  # past this, an interval's end says only that it is wide
+CLOCK_WORDS: dict[Clock | None, str] = {
+    "probe": "timed by the probe",
+    "hook": "timed by hooks",
+    "log": "timed by the script",
+    "lines": "timed by its lines",
+}
 
 
-def comparison_page(report: Report, strict: bool = False) -> Page:
+def comparison_page(report: Report) -> Page:
     cases, notes = by_case(report.results), list(report.notes)
     quiet = sum(map(_is_quiet, cases))
     if report.kind == "check" and quiet > _MAX_QUIET_CASES:
@@ -60,9 +71,9 @@ def comparison_page(report: Report, strict: bool = False) -> Page:
     return Page(
         headline(report),
         [result_table(report, [result for results in cases for result in results])],
-        MARKS[report.verdict][1],
-        _further_findings(report, strict),
-        next_steps(report, strict),
+        _tone(report),
+        _further_findings(report),
+        next_steps(report),
         notes,
         method_notes(report),
         report_facts(report),
@@ -106,7 +117,15 @@ def headline(report: Report) -> str:
     verdict, leading = report.verdict, _leading_result(report)
     opening = f"{MARKS[verdict][0]} {verdict}"
     parts = [finding(leading)] if leading else []
-    if verdict in ("unchanged", "improvement"):
+    if leading and _fails_on_request(report, leading):
+        is_open = leading.leaves_open(report.rule_out)
+        opening = "✗ not ruled out" if is_open else f"✗ {leading.verdict}, under --strict"
+        parts = [_judged_finding(report, leading), *_settling(report, leading)]
+    elif leading and leading.is_alarming:
+        opening = "! warning, inconclusive" if verdict == "inconclusive" else "! warning"
+        opening = f"✗ {verdict}" if leading.fails() else opening
+        parts += _settling(report, leading)
+    elif verdict in ("unchanged", "improvement"):
         # What is worse but has no say in the verdict must not read as unchanged.
         if leading and leading.accepted:
             opening, parts = "✓ accepted", [f"{finding(leading)}, as intended"]
@@ -131,6 +150,9 @@ def finding(result: Result) -> str:
         return f"{case} could not be measured{cause}"
     if result.verdict == "missing":
         return f"{subject} is missing{cause}"
+    if result.is_alarming:
+        size = format_change(result.worsening)[1:]
+        return f"{subject} looks {size} worse, but that is not confirmed"
     if result.verdict == "inconclusive":
         size = f" ({_change_with_interval(result)})" if result.change is not None else cause
         return f"cannot tell whether {subject} got worse{size}"
@@ -143,9 +165,72 @@ def finding(result: Result) -> str:
     return f"{subject} is worse" + (f" ({values})" if result.head is not None else cause)
 
 
+def warning(report: Report) -> str | None:
+    """The headline of a report that passes, though one of its gates looks far worse."""
+    is_alarming = any(result.is_alarming for result in report.results)
+    return headline(report).partition(": ")[2] if is_alarming and not report.exit_code() else None
+
+
+def _judged_finding(report: Report, result: Result) -> str:
+    """Its finding, in the light of --rule-out."""
+    if result.fails() or not result.leaves_open(report.rule_out):
+        return finding(result)
+    bound = _percent(report.rule_out)
+    if result.is_alarming or result.change is None:
+        return f"{finding(result)}, and --rule-out {bound} is not met"
+    subject = f"{clip(result.metric, _MAX_NAME)} of {clip(result.case, _MAX_NAME)}"
+    size = _change_with_interval(result) + (", with no interval" if result.low is None else "")
+    return f"{subject} may be more than {bound} worse ({size})"
+
+
+def _percent(fraction: float | None) -> str:
+    return f"{(fraction or 0) * 100:g}%"
+
+
+def _fails_on_request(report: Report, result: Result) -> bool:
+    """Whether it fails only because of --strict or --rule-out."""
+    return report.fails(result) and not result.fails()
+
+
+def _tone(report: Report) -> Tone:
+    leading = _leading_result(report)
+    if leading and _fails_on_request(report, leading):
+        return "bad"
+    return "doubt" if leading and leading.is_alarming else MARKS[report.verdict][1]
+
+
+def _settling(report: Report, result: Result) -> list[str]:
+    """For the headline, what would settle a result that is alarming."""
+    if not result.is_alarming or report.kind == "check" or report.seconds is None:
+        return []
+    if result.seconds_to_settle:
+        return [f"{_budget_to_settle(report)} should settle it"]
+    return ["a larger --budget may settle it"]
+
+
+def _budget_to_settle(report: Report) -> str | None:
+    """The whole budget that the undecided gates ask for. A case's rounds serve all its metrics."""
+    more = sum(max(r.seconds_to_settle or 0 for r in case) for case in by_case(_unsettled(report)))
+    return f"--budget {format_budget((report.seconds or 0) + more)}" if more else None
+
+
+def _unsettled(report: Report) -> list[Result]:
+    return [
+        result
+        for result in report.results
+        if (result.verdict == "inconclusive" and (result.counts or result.is_alarming))
+        or (result.verdict == "unchanged" and result.leaves_open(report.rule_out))
+    ]
+
+
 def _leading_result(report: Report) -> Result | None:
-    """The result that the report's verdict rests on, or else the worst one that was accepted."""
+    """The result that the exit code rests on, or that looks far worse, or that the verdict rests
+    on; or else the worst one that was accepted."""
     verdict = report.verdict
+    if verdict not in ("failed", "regression"):
+        bad = [result for result in report.results if report.fails(result) or result.is_alarming]
+        if bad:
+            return min(bad, key=lambda r: (not report.fails(r), not r.is_alarming, report.rank(r)))
     deciding = [result for result in report.results if result.counts and result.verdict == verdict]
     if verdict in ("failed", "regression", "inconclusive"):
         return min(deciding, key=Result.rank, default=None)
@@ -155,13 +240,14 @@ def _leading_result(report: Report) -> Result | None:
     return min(deciding, key=lambda result: (not result.speed, result.worsening))
 
 
-def _further_findings(report: Report, strict: bool) -> list[str]:
-    """The other results that fail the command. A crash or a gap is one finding for its case."""
-    failing = [result for result in report.results if result.fails(strict)]
-    results = one_per_gap(sorted(failing, key=lambda result: result.rank(strict)))
-    findings = dict.fromkeys(map(finding, results))
+def _further_findings(report: Report) -> list[str]:
+    """The other results that fail the command or look far worse. A crash or a gap is one finding
+    for its case."""
+    bad = [result for result in report.results if report.fails(result) or result.is_alarming]
+    results = one_per_gap(sorted(bad, key=report.rank))
+    findings = dict.fromkeys(_judged_finding(report, result) for result in results)
     if leading := _leading_result(report):
-        findings.pop(finding(leading), None)
+        findings.pop(_judged_finding(report, leading), None)
     lines = [f"also: {text}" for text in findings]
     if len(lines) > _MAX_FINDINGS + 1:
         lines[_MAX_FINDINGS:] = [f"and {len(lines) - _MAX_FINDINGS:,} more in the table"]
@@ -189,7 +275,7 @@ def _is_past_tolerance(result: Result) -> bool:
 def _case_verdicts(results: Iterable[Result]) -> Counter[Verdict]:
     verdicts: dict[str, set[Verdict]] = {}
     for result in results:
-        if result.matters:
+        if result.matters or result.is_alarming:
             verdicts.setdefault(result.case, set()).add(result.verdict)
     # A metric that only one side has does not speak for a case whose speed was compared.
     one_sided: set[Verdict] = {"new", "missing"}
@@ -214,7 +300,7 @@ def _caveats(report: Report) -> Iterator[str]:
 # What to do next.
 
 
-def next_steps(report: Report, strict: bool = False, label: str = "") -> list[NextStep]:
+def next_steps(report: Report, label: str = "") -> list[NextStep]:
     """Steps for the worst result of each verdict. `label` accepts a pull request's slowdown."""
     worst: dict[Verdict, Result] = {}
     for result in sorted(report.results, key=Result.rank):
@@ -227,9 +313,13 @@ def next_steps(report: Report, strict: bool = False, label: str = "") -> list[Ne
         steps += _check_steps(report, worst)
     elif regression := worst.get("regression"):
         steps += _regression_steps(report, regression, label)
-    elif "inconclusive" in worst and not failed:
+    elif _unsettled(report) and not failed:
         steps += _deciding_steps(report)
-    if strict and worst.keys() & {"inconclusive", "missing"}:
+    if any(r.leaves_open(report.rule_out) and not r.fails() for r in report.results):
+        bound = _percent(report.rule_out)
+        text = f"With --rule-out {bound}, a gate fails unless its interval excludes {bound} worse."
+        steps.append(NextStep(text))
+    if report.strict and worst.keys() & {"inconclusive", "missing"}:
         steps.append(NextStep("With --strict, what is inconclusive or missing fails too."))
     return steps
 
@@ -277,13 +367,9 @@ def _regression_steps(report: Report, result: Result, label: str) -> Iterator[Ne
 
 
 def _deciding_steps(report: Report) -> Iterator[NextStep]:
-    undecided = [r for r in report.results if r.counts and r.verdict == "inconclusive"]
-    # A case's rounds serve all of its metrics.
-    more = sum(max(r.seconds_to_settle or 0 for r in case) for case in by_case(undecided))
-    if more:
-        minutes = math.ceil(((report.seconds or 0) + more) / 60)
-        yield NextStep("More time should decide it. Compare again with:", f"--budget {minutes}m")
-    elif all(result.change is None for result in undecided):
+    if budget := _budget_to_settle(report):
+        yield NextStep("More time should decide it. Compare again with:", budget)
+    elif all(result.change is None for result in _unsettled(report)):
         yield NextStep("There were no numbers to compare; the table says what is needed.")
     elif report.seconds is None and not any(side.commit for side in report.sides):  # only logs
         yield NextStep("To decide it, give each --log a folder with the logs of more launches.")
@@ -346,7 +432,7 @@ def result_table(report: Report, results: Sequence[Result]) -> Table:
         axis = Column(f"{-end:<+{_AXIS_CELLS}.0%}0{end:>+{_AXIS_CELLS}.0%}", "drawing")
         columns += [*number_columns("base", "head", "change"), Column("interval"), axis]
         are_rivals = report.by is not None or len(report.sides) > 2
-        groups = [_comparison_group(case, are_rivals, end) for case in cases]
+        groups = [_comparison_group(case, are_rivals, end, report.rule_out) for case in cases]
     return Table(columns, groups, caption=_INFO_CAPTION if has_info else "")
 
 
@@ -357,6 +443,8 @@ def verdict_label(result: Result) -> tuple[str, Tone]:
         return "! accepted", "doubt"
     if result.accepted and result.verdict == "inconclusive":
         return "? inconclusive, accepted", "doubt"
+    if result.is_alarming:
+        return "! inconclusive, looks worse", "doubt"
     if result.counts:
         return f"{mark} {result.verdict}", tone
     tone = "plain" if result.speed else "quiet"
@@ -375,10 +463,7 @@ def value_cells(result: Result) -> list[str]:
 
 
 def interval_text(result: Result) -> str:
-    if result.low is None or result.high is None:
-        return ""
-    high = "…" if result.high >= _HUGE_CHANGE else format_change(result.high)
-    return f"[{format_change(result.low)}, {high}]"
+    return format_interval(result.low, result.high)
 
 
 def summary(result: Result) -> str:
@@ -397,7 +482,9 @@ def axis_end(results: Sequence[Result]) -> float:
     return next((end for end in _AXIS_ENDS if widest <= end), _AXIS_ENDS[-1])
 
 
-def _comparison_group(results: list[Result], are_rivals: bool, end: float) -> Group:
+def _comparison_group(
+    results: list[Result], are_rivals: bool, end: float, rule_out: float | None
+) -> Group:
     speed = next((result for result in results if result.speed), results[0])
     details = [f"against {speed.against}"] if speed.against else []
     if speed.rounds and speed.base is not None and speed.head is not None:
@@ -406,11 +493,16 @@ def _comparison_group(results: list[Result], are_rivals: bool, end: float) -> Gr
         else:
             details.append(count(speed.rounds, "round") + " of turns" * (speed.schedule == "turns"))
     details += [_steps_text(speed)] if speed.steps else []
+    details += [CLOCK_WORDS[speed.clock]] if speed.clock in CLOCK_WORDS and speed.schedule else []
     rows = []
     for result in results:
         is_rival = result.speed and (are_rivals or result.schedule is None)
         remarks = [_relative_speed(result) if is_rival else "", *_remarks(result)]
-        rows.append(_row(result, [interval_text(result), _drawn_interval(result, end)], remarks))
+        row = _row(result, [interval_text(result), _drawn_interval(result, end)], remarks)
+        if result.leaves_open(rule_out) and not result.fails():
+            remark = f"a worsening beyond {_percent(rule_out)} is not ruled out"
+            row = Row(["✗ not ruled out", *row.cells[1:]], "bad", [remark, *row.remarks])
+        rows.append(row)
     return _group(results[0].case, details, rows, results)
 
 
@@ -444,7 +536,8 @@ def _row(result: Result, last_cells: list[str], remarks: list[str]) -> Row:
 
 
 def _remarks(result: Result) -> list[str]:
-    remarks = [result.cause or "", _onset(result)] if result.matters or result.limits else []
+    is_explained = result.matters or result.limits or result.is_alarming
+    remarks = [result.cause or "", _onset(result)] if is_explained else []
     return remarks + [_limit_text(check) for check in result.limits if check.state != "broken"]
 
 

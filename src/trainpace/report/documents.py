@@ -7,6 +7,7 @@ import csv
 import io
 import json
 import math
+import shlex
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict, is_dataclass, replace
@@ -24,7 +25,7 @@ from trainpace.model.run import Run
 from trainpace.model.secrets import remember
 from trainpace.model.units import format_value
 from trainpace.report.comparison import summary
-from trainpace.report.page import one_line
+from trainpace.report.page import one_line, shown_metrics
 
 Document = dict[str, Any]
 
@@ -77,7 +78,7 @@ def report_document(report: Report) -> Document:
     return {
         **fields_of(report, ("kind", "verdict", "sides")),
         "machine": machine_document(report.machine),
-        **fields_of(report, ("command", "by", "seconds", "usage")),
+        **fields_of(report, ("command", "by", "seconds", "usage", "strict", "rule_out")),
         **notes_document(report.notes, report.method_notes),
         "results": list(map(result_document, report.results)),
     }
@@ -118,7 +119,7 @@ def _run_document(run: Run) -> Document:
             "clock": run.clock(name),
             **fields_of(series, _SERIES_KEYS),
         }
-        for name, series in run.metrics.items()
+        for name, series in shown_metrics(run).items()
     }
     return {**fields_of(run, _RUN_KEYS), "metrics": metrics}
 
@@ -187,9 +188,17 @@ def load_report(path: Path) -> Report:
     for side in report.sides:  # an older release named them by their commands, secrets and all
         remember(side.name)
     results = (replace(r, warnings=_without(r.warnings, r.method_notes)) for r in report.results)
-    return replace(
-        report, results=tuple(results), notes=_without(report.notes, report.method_notes)
-    )
+    notes = _without(report.notes, report.method_notes)
+    strict = report.strict if "strict" in document else _was_strict(report.command)
+    return replace(report, results=tuple(results), notes=notes, strict=strict)
+
+
+def _was_strict(command: str) -> bool:
+    """A report of release 0.1.0 has --strict only in its command."""
+    try:
+        return "--strict" in shlex.split(command)
+    except ValueError:  # it was edited
+        return "--strict" in command.split()
 
 
 def _read_json(path: Path) -> object:
@@ -270,13 +279,15 @@ class _JUnitTest(NamedTuple):
     details: Sequence[str] = ()
 
 
-def report_junit(report: Report, strict: bool = False) -> Iterator[str]:
+def report_junit(report: Report) -> Iterator[str]:
     tests = []
     for result in report.results:
         message = f"{result.verdict}: {summary(result)}".removesuffix(": ")
         details = [*result.warnings, *result.method_notes, *result.tail]
         test = _JUnitTest(result.case, result.metric, None, message, details)
-        if result.fails(strict):
+        if result.leaves_open(report.rule_out) and not result.fails():
+            test = test._replace(message=f"not ruled out; {message}")
+        if report.fails(result):
             test = test._replace(outcome="error" if result.verdict == "failed" else "failure")
         elif result.verdict not in ("unchanged", "improvement"):
             test = test._replace(outcome="skipped")
@@ -289,7 +300,7 @@ def measurement_junit(measurement: Measurement) -> Iterator[str]:
     for run in measurement.runs:
         details = [*run.warnings, *run.tail]
         if run.status == "ok":
-            units = {name: series.unit for name, series in run.metrics.items()}
+            units = {name: series.unit for name, series in shown_metrics(run).items()}
             values = (f"{name} {format_value(run.value(name), units[name])}" for name in units)
             tests.append(_JUnitTest(run.source, "run", None, ", ".join(values), details))
         else:

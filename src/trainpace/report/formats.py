@@ -35,6 +35,9 @@ class _Writers(NamedTuple):
 
 
 _WRITERS: dict[type, _Writers] = {
+    Report: _Writers(
+        comparison_page, documents.report_document, documents.report_csv, documents.report_junit
+    ),
     Measurement: _Writers(
         runs.measurement_page,
         documents.measurement_document,
@@ -99,12 +102,5 @@ class Rendering:
 def render(result: object, strict: bool = False, verbose: bool = False) -> Rendering:
     """Any command's result; that of `history` is a list of points. The flags are the command's."""
     if isinstance(result, Report):
-        writers = _Writers(
-            lambda report: comparison_page(report, strict),
-            documents.report_document,
-            documents.report_csv,
-            lambda report: documents.report_junit(report, strict),
-        )
-    else:
-        writers = _WRITERS[type(result)]
-    return Rendering(redact(result), writers, verbose)
+        result = result.under(strict)
+    return Rendering(redact(result), _WRITERS[type(result)], verbose)

@@ -17,6 +17,7 @@ from trainpace.model.outcomes import (
 )
 from trainpace.report.documents import Document, csv_lines, fields_of
 from trainpace.report.page import (
+    MARKS,
     Column,
     Group,
     NextStep,
@@ -237,11 +238,10 @@ def publish_page(published: Published) -> Page:
         outcome = f"{published.verdict}: {gate}"
     rows = [Row(astuple(post)) for post in published.posts]
     table = Table(list(map(Column, _POST_KEYS)), [Group("published", rows)], Column(""))
-    return Page(
-        f"{'✓' if published.passed else '✗'} {outcome}",
-        [table] if rows else [],
-        "good" if published.passed else "bad",
-    )
+    mark, tone = MARKS["improvement" if published.passed else "regression"]
+    if published.passed and published.verdict == "inconclusive":
+        mark, tone = MARKS["inconclusive"]
+    return Page(f"{mark} {outcome}", [table] if rows else [], tone)
 
 
 def publish_document(published: Published) -> Document:

@@ -11,6 +11,8 @@ from typing import Literal
 
 from trainpace.model.comparison import Side, Verdict
 from trainpace.model.machine import Machine, Usage
+from trainpace.model.metric import OBJECTIVE
+from trainpace.model.run import Run, Series
 from trainpace.model.units import format_duration, short_commit
 
 Tone = Literal["bad", "doubt", "good", "plain", "quiet"]
@@ -126,6 +128,15 @@ def count(number: int, noun: str) -> str:
 def command(*words: str) -> str:
     """A trainpace command, as a shell takes it."""
     return shlex.join(["trainpace", *words])
+
+
+def shown_metrics(run: Run) -> dict[str, Series]:
+    """Without the hooks' own loss beside a printed one, which is kept only to be compared."""
+    return {
+        name: series
+        for name, series in run.metrics.items()
+        if name != OBJECTIVE or series.value is not None or series.origin == "log"
+    }
 
 
 def describe_side(side: Side) -> str:

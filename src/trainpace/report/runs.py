@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from trainpace.model.comparison import Report, Result, Side
-from trainpace.model.metric import SPEEDUP, STANDARD
+from trainpace.model.metric import SPEEDUP, STANDARD, STEP_TIME
 from trainpace.model.outcomes import (
     CONFIDENCE,
     Calibration,
@@ -16,7 +16,7 @@ from trainpace.model.outcomes import (
 )
 from trainpace.model.run import Floats, Run
 from trainpace.model.units import format_change, format_duration, format_value
-from trainpace.report.comparison import finding, log_steps, value_cells, verdict_label
+from trainpace.report.comparison import CLOCK_WORDS, finding, log_steps, value_cells, verdict_label
 from trainpace.report.documents import (
     Document,
     csv_lines,
@@ -40,6 +40,7 @@ from trainpace.report.page import (
     describe_side,
     measuring_facts,
     number_columns,
+    shown_metrics,
 )
 
 _SPARK_BARS = "▁▂▃▄▅▆▇█"
@@ -114,9 +115,11 @@ def _run_group(run: Run, measurement: Measurement) -> Group:
     details = [run.status, *([f"{run.format} format"] if run.format and run.metrics else [])]
     if run.first_step is not None:
         details.append(f"steps {run.first_step} to {run.last_step}")
+    if STEP_TIME in run.metrics and run.seconds and run.clock(STEP_TIME) in CLOCK_WORDS:
+        details.append(CLOCK_WORDS[run.clock(STEP_TIME)])
     breaches = {r.metric: r.cause or "" for r in measurement.broken if r.case == run.source}
     order = {name: index for index, name in enumerate(STANDARD)}
-    names = sorted(run.metrics, key=lambda name: order.get(name, len(order)))
+    names = sorted(shown_metrics(run), key=lambda name: order.get(name, len(order)))
     rows = [_metric_row(run, name, breaches.get(name)) for name in names]
     remarks = [run.cause] if run.cause else []
     remarks += [f"log: {run.log}"] if run.cause and run.log else []

@@ -1,5 +1,6 @@
 """The terminal: a page as lines of text, and the progress of a long command."""
 
+import math
 import textwrap
 import time
 from collections.abc import Iterator, Sequence
@@ -27,6 +28,7 @@ _STYLES: dict[Tone, str] = {
 }
 _INDENT = "  "
 _PLAIN_PROGRESS_SECONDS = 15.0  # between lines of progress in a CI log
+_PLAIN_ROUND_SECONDS = 2.0  # between its lines on rounds, where those are very short
 
 
 def show(page: Page) -> None:
@@ -121,7 +123,7 @@ class TerminalProgress(Progress):
         self._live: Live | None = None
         self._activity: Activity | None = None
         self._spent_at = time.monotonic()  # when the activity's `spent` was last right
-        self._printed_at: float | None = None
+        self._printed_at = self._round_printed_at = -math.inf
 
     def __enter__(self) -> Self:
         return self
@@ -145,7 +147,11 @@ class TerminalProgress(Progress):
         if self._console.is_interactive:
             self._live = self._live or self._live_line()
             self._live.start(refresh=True)
-        elif self._printed_at is None or now - self._printed_at > _PLAIN_PROGRESS_SECONDS:
+        elif activity.ends_round:
+            if now - self._round_printed_at > _PLAIN_ROUND_SECONDS:
+                self._printed_at = self._round_printed_at = now
+                self._console.print(self._line())
+        elif now - self._printed_at > _PLAIN_PROGRESS_SECONDS:
             self._printed_at = now
             self._console.print(self._line())
 
@@ -167,10 +173,25 @@ class TerminalProgress(Progress):
         if activity is None:
             return Text()
         spent = activity.spent + time.monotonic() - self._spent_at
-        parts = [f"{activity.decided} of {activity.cases} cases done"] if activity.cases > 1 else []
-        if activity.budget and activity.budget > spent:
-            parts.append(f"up to {format_duration(activity.budget - spent)} left")
+        is_short = not activity.estimate  # an estimate and the time left may need a second line
+        text = one_line(progress_line(activity, spent))
+        return Text(text, no_wrap=is_short, overflow="ellipsis" if is_short else "fold")
+
+
+def progress_line(activity: Activity, spent: float) -> str:
+    """`spent` is the measuring time by now, which may be later than the activity."""
+    parts = [f"{activity.decided} of {activity.cases} cases done"] if activity.cases > 1 else []
+    left = (activity.budget or 0) - spent
+    if not activity.estimate:
+        if left > 0:
+            parts.append(f"up to {format_duration(left)} left")
         elif spent >= 1:
             parts.append(f"{format_duration(spent)} so far")
-        parts.append(one_line(activity.doing))
-        return Text(" · ".join(parts), no_wrap=True, overflow="ellipsis")
+        return " · ".join([*parts, activity.doing])
+    more = (activity.more or 0) - (spent - activity.spent)
+    times = [f"about {format_duration(more)} more"] if more > 0 else []
+    times.append(
+        f"{format_duration(left)} of the budget left" if left > 0 else "the budget is spent"
+    )
+    doing = activity.doing + (":" if activity.ends_round else ";")
+    return " · ".join([*parts, f"{doing} {activity.estimate} so far; {', '.join(times)}"])

@@ -28,7 +28,7 @@ from trainpace.report.charts import (
 )
 from trainpace.report.comparison import comparison_page, headline, verdict_label
 from trainpace.report.history import changes_page
-from trainpace.report.page import NextStep, Page, command
+from trainpace.report.page import NextStep, Page, command, shown_metrics
 from trainpace.report.runs import scaling_page
 from trainpace.web.charts import abbreviate, history_chart, point_rows, sparkline
 from trainpace.web.comparisons import (
@@ -161,7 +161,7 @@ class Pages:
             context=context,
             exclusion=state.runs and state.runs.annotations.excluded.get(uid),
             histories={metric: key for metric, key in keys.items() if key in state.series},
-            metrics=metrics_in_order(run.metrics),
+            metrics=metrics_in_order(shown_metrics(run)),
             charts=run_charts(run),
             ranks=_rank_columns(run),
             launch=list(_launch_facts(run, context)),
