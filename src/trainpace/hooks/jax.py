@@ -77,7 +77,8 @@ class _Trainer:
             return True
         before, now = self.parameters, layout.parameters(inputs)
         self.parameters = [weakref.ref(array) for array in now]
-        return not now or any(old() is not new for old, new in zip(before, now))
+        is_comparable = now and len(now) == len(before)
+        return not is_comparable or any(old() is not new for old, new in zip(before, now))
 
 
 class _Jax(Framework):
@@ -117,11 +118,11 @@ class _Jax(Framework):
         return process_rank()
 
     def called(self, trainer: _Trainer, inputs: Any, outputs: Any) -> None:
-        steps = trainer.called(inputs, outputs)
+        steps, leader = trainer.called(inputs, outputs), self._leader.current
         if not (steps and self._ends_step(trainer) and loop.claim(self)):
             return
-        if loop.step:
-            steps = steps[-1:]
+        if leader not in (None, trainer):
+            steps = steps[-1:]  # the one before has ended with the last leader
         for number, (losses, samples) in enumerate(steps, loop.step + 1):
             if all(loss is not None for loss in losses):
                 self._unread.append((number, losses))
@@ -206,10 +207,11 @@ class _Watch:
     def _ran(
         self, real: Any, inputs: Any, outputs: Any, derivatives: list[Derivative], stage: Any
     ) -> None:
-        is_top_level = _jax.is_top_level()
+        # The rule for a custom gradient runs at the top level too, inside an eager gradient.
+        is_top_level = _jax.is_top_level() and _thread.derivatives is None
         if self._is_gradient:
             derivatives = [Derivative.of(inputs[0], outputs, self._options, is_top_level)]
-            trainer: _Trainer | None = self._trainer(derivatives[0])
+            trainer: _Trainer | None = self._trainer(derivatives[0], True) if is_top_level else None
         elif derivatives:
             derivative = functools.reduce(operator.or_, derivatives)
             trainer = self._variants[self._variant(*inputs)] = self._trainer(derivative)
@@ -217,16 +219,14 @@ class _Watch:
                 trainer.derivative = derivative.within(real, inputs)
         else:
             trainer = self._variants.get(self._variant(*inputs))
-        if trainer is None:
-            return
-        if stage:
+        if trainer and stage:
             _stages[outputs] = trainer
-        elif is_top_level:
+        elif trainer and is_top_level:
             _jax.called(trainer, inputs, outputs)
         elif _thread.derivatives is not None:
-            _thread.derivatives.append(derivatives[0] if self._is_gradient else trainer.derivative)
+            _thread.derivatives += [trainer.derivative] if trainer else derivatives
 
-    def _trainer(self, derivative: Derivative) -> _Trainer:
+    def _trainer(self, derivative: Derivative, is_placed: bool = False) -> _Trainer:
         """Known by its code, since a loop may well make the function anew at each step."""
         function = inspect.unwrap(self._function)
         while isinstance(function, functools.partial):
@@ -234,7 +234,7 @@ class _Watch:
         code = getattr(function, "__code__", type(function))
         key = (code, getattr(self._function, "__name__", ""), self._is_gradient, derivative.shapes)
         if key not in _jax.trainers:
-            _jax.trainers[key] = _Trainer(derivative.without_variables())
+            _jax.trainers[key] = _Trainer(derivative if is_placed else derivative.unplaced())
         return _jax.trainers[key]
 
     def _variant(self, arguments: Any, keywords: Any) -> int:

@@ -71,12 +71,12 @@ class Derivative(NamedTuple):
     def largest(self) -> tuple[int, ...] | None:
         return max(self.shapes, key=math.prod, default=None)
 
-    def without_variables(self) -> Derivative:
-        return Derivative(self.shapes, self.has_value) if any(self.variables) else self
+    def unplaced(self) -> Derivative:
+        return Derivative(self.shapes, self.has_value)
 
     def within(self, jitted: Any, inputs: Any) -> Derivative:
         """Placed among the inputs and outputs of a function that has just been traced."""
-        known = Derivative(self.shapes, self.has_value)
+        known = self.unplaced()
         parameter, value = self.variables
         if parameter is None and value is None:
             return known
@@ -196,7 +196,8 @@ class Layout:
         ]
         labels = [entry for entry in fresh if entry[2].ndim == 1 and "int" in str(entry[2].dtype)]
         if labels and self._derivative.is_direct and len({len(leaf) for *_, leaf in fresh}) == 1:
-            self._labels = _Place(inputs, *labels[0])
+            is_local = getattr(labels[0][2], "is_fully_addressable", True)
+            self._labels = _Place(inputs, *labels[0]) if is_local else None
 
     def _choose_loss(self, places: list[_Place]) -> _Place | None:
         named = [place for place in places if str(place.name).lower() in _LOSS_NAMES]

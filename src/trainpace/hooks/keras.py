@@ -37,6 +37,7 @@ class _Call:
         self.samples = samples
         self.is_first = is_first  # of its epoch
         self.is_last = is_last
+        self.is_after_reset = False
         self.is_logged = False
         self.logged_loss: float | None = None
 
@@ -44,27 +45,31 @@ class _Call:
 class _Averaging:
     """How a model's `train_step` averages the loss in its logs over an epoch, if it does."""
 
-    def __init__(self, model: Any) -> None:
-        self.model = weakref.ref(model)
+    def __init__(self) -> None:
         self.calls = 0  # that it has been learnt from
         self.is_running = False
         self.is_weighted = False  # by the samples of each step
-        self._total = self._weight = 0.0
+        self._count = self._total = self._weight = 0.0
 
-    def learn(self, model: Any, loss: float, steps_in_epoch: int) -> None:
-        """A running mean is the result of one of the model's metrics."""
+    def learn(self, model: Any, loss: float, steps_in_epoch: int, is_first: bool) -> None:
+        """A running mean is the result of one of the model's metrics, whose count grows."""
         self.calls += 1
         counts = [
             count
             for total, count in _means(model, model.metrics)
             if count and not abs(total / count - loss) > _ROUNDING * abs(loss)
         ]
-        self.is_running = bool(counts)
-        self.is_weighted = bool(counts) and counts[0] > steps_in_epoch
+        if not counts and _are_logs_of_all_ranks():
+            counts = [count for _, count in _means(model, [model._loss_tracker]) if count]
+        before, self._count = (0.0 if is_first else self._count), (counts[0] if counts else 0.0)
+        self.is_running = self._count > before
+        self.is_weighted = self._count > steps_in_epoch
 
     def own_loss(self, call: _Call) -> float | None:
         if call.logged_loss is None or not self.is_running:
             return call.logged_loss
+        if call.is_after_reset:
+            return None
         if call.is_first:
             self._total = self._weight = 0.0
         weight = (self.is_weighted and call.samples) or call.steps
@@ -73,6 +78,11 @@ class _Averaging:
         if self.is_weighted and not call.samples and call.is_last:
             return None  # its batch may be a smaller one
         return (self._total - before) / weight if math.isfinite(self._total) else self._total
+
+
+def _are_logs_of_all_ranks() -> bool:
+    distributed = sys.modules.get("torch.distributed")
+    return bool(distributed and distributed.is_available() and distributed.is_initialized())
 
 
 def _means(model: Any, metrics: list[Any]) -> Iterator[tuple[float, float]]:
@@ -101,6 +111,8 @@ class _Fit:
     def __init__(self, data: weakref.ref[Any] | None) -> None:
         self.data = data  # its `EpochIterator`
         self.steps = 0
+        self.counted = 0  # samples, by the mean loss
+        self.was_reset = False  # the metrics, in mid-epoch, as an evaluation there does
         self.batches = 0  # drawn since the last call
         self.samples: int | None = 0
         self.waited = 0.0
@@ -114,11 +126,12 @@ class _Keras(Framework):
     def __init__(self) -> None:
         self.module: Any = None
         self.backend = ""
+        self.is_traced: Callable[[], bool] = lambda: False
         self.fits: weakref.WeakKeyDictionary[Any, _Fit] = weakref.WeakKeyDictionary()
         self.fit: weakref.ref[_Fit] | None = None  # the latest to begin a step
         self.newest_data: weakref.ref[Any] | None = None
         self.is_updating = False  # inside `train_on_batch` or an optimizer's `apply`
-        self._averaging: _Averaging | None = None
+        self._averaging: weakref.WeakKeyDictionary[Any, _Averaging] = weakref.WeakKeyDictionary()
         self._unread: deque[tuple[_Call, _Averaging]] = deque()
         self._losses: list[tuple[int, float]] = []
         self._leader = Leader()
@@ -160,8 +173,15 @@ class _Keras(Framework):
     @guarded
     def on_epoch_begin(self, callbacks: Any, *_: Any, **__: Any) -> None:
         if callbacks in self.fits:
-            self.fits[callbacks].steps = 0
-            self.fit = weakref.ref(self.fits[callbacks])
+            fit = self.fits[callbacks]
+            fit.steps, fit.counted, fit.was_reset = 0, 0, False
+            self.fit = weakref.ref(fit)
+
+    @guarded
+    def reset_metrics(self, model: Any) -> None:
+        for callbacks, fit in list(self.fits.items()):
+            if fit.steps and getattr(callbacks, "_model", None) is model:
+                fit.was_reset = True
 
     @guarded
     def on_train_end(self, callbacks: Any, *_: Any, **__: Any) -> None:
@@ -177,10 +197,8 @@ class _Keras(Framework):
         steps = getattr(model, "steps_per_execution", 1)
         if steps > 1:
             steps = fit.batches or int(max(1, min(steps, in_epoch - fit.steps)))
-        samples = fit.samples if fit.batches else _samples_of_arrays(fit, steps)
+        samples = fit.samples if fit.batches else None
         call = _Call(steps, samples, fit.steps == 0, fit.steps + steps >= in_epoch)
-        if samples:
-            loop.add_samples(samples)
         if fit.batches:
             loop.add_wait(fit.waited)
         fit.steps += steps
@@ -192,18 +210,17 @@ class _Keras(Framework):
             value = next(iter(logs.values()), None) if isinstance(logs, dict) else None
             self._is_asynchronous = is_threaded and _is_on_device(value)
         if loss is not None and isinstance(model, self.module.Model):
-            self._unread.append((call, self._averaging_of(model, loss, fit.steps)))
+            averaging = self._averaging.get(model) or self._averaging.setdefault(
+                model, _Averaging()
+            )
+            if averaging.calls < _CALLS_TO_LEARN:
+                averaging.learn(model, _number(loss) or 0.0, fit.steps, call.is_first)
+            call.is_after_reset = fit.was_reset
+            self._unread.append((call, averaging))
             fit.unlogged[batch] = call
             if not hasattr(callbacks, "_on_train_batch_end"):
                 self.logged(callbacks, batch, logs)
         return call
-
-    def _averaging_of(self, model: Any, loss: Any, steps_in_epoch: int) -> _Averaging:
-        if self._averaging is None or self._averaging.model() is not model:
-            self._averaging = _Averaging(model)
-        if self._averaging.calls < _CALLS_TO_LEARN:
-            self._averaging.learn(model, _number(loss) or 0.0, steps_in_epoch)
-        return self._averaging
 
     @guarded
     def logged(self, callbacks: Any, batch: int, logs: Any) -> None:
@@ -214,8 +231,22 @@ class _Keras(Framework):
             call.logged_loss, call.is_logged = _number(logs.get("loss")), True
 
     @guarded
-    def end_call(self, call: _Call) -> None:
+    def end_call(self, callbacks: Any, call: _Call) -> None:
+        if self.backend == "tensorflow" and call.is_logged and not call.is_after_reset:
+            call.samples = self._samples_in_loss(callbacks)
+        if call.samples:
+            loop.add_samples(call.samples)
         loop.end_step(call.steps)
+
+    def _samples_in_loss(self, callbacks: Any) -> int | None:
+        """TensorFlow draws its batches unseen, but the mean loss is weighted by their sizes. Keras
+        has just read that mean in this thread, so the device has no work left to wait for."""
+        model, fit = callbacks.model, self.fits[callbacks]
+        is_read = not (getattr(callbacks, "_async_train", False) or model._distribute_strategy)
+        if not (is_read and self._averaging[model].is_weighted):
+            return None
+        before, fit.counted = fit.counted, int(model._loss_tracker.count.value.numpy())
+        return fit.counted - before if fit.counted > before else None
 
     @guarded
     def drew(self, data: weakref.ref[Any], batch: Any, seconds: float, is_stacked: bool) -> None:
@@ -274,22 +305,11 @@ def _size(batch: Any, is_stacked: bool) -> tuple[int, int | None]:
         parts = batch.values() if isinstance(batch, dict) else batch
         batch = next((part for part in parts if part is not None), None)
     shape = tuple(getattr(batch, "shape", ()))
+    if not getattr(batch, "is_fully_addressable", True):  # its samples are those of all processes
+        return shape[0] if is_stacked else 1, None
     if is_stacked and shape:
         return shape[0], shape[0] * shape[1] if len(shape) > 1 else None
     return 1, shape[0] if shape else None
-
-
-def _samples_of_arrays(fit: _Fit, steps: int) -> int | None:
-    """TensorFlow draws its batches unseen. Their sizes are known where Keras cuts them itself."""
-    data = fit.data and fit.data()
-    if data is None or data.steps_per_epoch:
-        return None
-    adapter = data.data_adapter
-    if type(adapter).__name__ != "ArrayDataAdapter":
-        return None
-    is_partial = adapter.has_partial_batch and fit.steps + steps >= adapter.num_batches
-    last = adapter.partial_batch_size if is_partial else adapter.batch_size
-    return int((steps - 1) * adapter.batch_size + last)
 
 
 class _Batches:
@@ -340,7 +360,7 @@ def _patch_callbacks(callback_list: Any) -> None:
         call = _keras.before_batch_end(self, batch, logs)
         original(self, batch, logs)
         if call:
-            _keras.end_call(call)
+            _keras.end_call(self, call)
 
     # Where Keras has no such method, it has read the logs before it gives them to the callbacks.
     if hasattr(callback_list, "_on_train_batch_end"):
@@ -352,6 +372,14 @@ def _patch_callbacks(callback_list: Any) -> None:
             logs = read(logs) if read else logs  # which leaves the original nothing to read
             _keras.logged(self, batch, logs or {})
             original(self, batch, logs)
+
+
+def _stacks_batches(data: Any) -> bool:
+    """On JAX, newer releases draw the batches of one call as one array."""
+    if data.steps_per_execution == 1 or _keras.backend != "jax":
+        return False
+    draw = getattr(data.data_adapter, "get_jax_iterator", None)
+    return draw is not None and "super_batch" in inspect.signature(draw).parameters
 
 
 def _patch_data(epoch_iterator: Any) -> None:
@@ -371,10 +399,7 @@ def _patch_data(epoch_iterator: Any) -> None:
             source = original(self, *arguments, **keywords)
             if getattr(type(self)._get_iterator, "__wrapped__", None) is not original:
                 return source  # a subclass has asked for it
-            # On JAX, newer releases stack the batches of one call.
-            code = original.__code__
-            is_stacked = self.steps_per_execution > 1 and "super_batch" in code.co_varnames
-            return _Batches(source, self, is_stacked)
+            return _Batches(source, self, _stacks_batches(self))
 
 
 @contextlib.contextmanager
@@ -390,7 +415,13 @@ def _is_inside_step() -> bool:
     return _keras.is_updating or len(_keras.fits) > 0 or not loop.is_on
 
 
-def _patch_train_on_batch(model: Any) -> None:
+def _patch_model(model: Any) -> None:
+    @_wrap(model, "reset_metrics")
+    def reset_metrics(original: Any, self: Any) -> None:
+        original(self)
+        if not _keras.is_traced():
+            _keras.reset_metrics(self)
+
     # Older releases let the metrics run on from one batch to the next.
     resets = "reset_metrics" in inspect.unwrap(model.train_on_batch).__code__.co_names
 
@@ -406,28 +437,24 @@ def _patch_train_on_batch(model: Any) -> None:
 
 
 def _patch_optimizers(optimizer: Any) -> None:
-    """On JAX, the gradient that a loop takes shows its steps, and their losses too."""
-    if _keras.backend == "torch":
-        is_traced = sys.modules["torch"].compiler.is_compiling
-    elif _keras.backend == "tensorflow":
-        tensorflow = sys.modules["tensorflow"]
-
-        def is_traced() -> bool:
-            return bool(not tensorflow.executing_eagerly() or tensorflow.distribute.has_strategy())
-    else:
-        return
     for kind in (optimizer, *optimizer.__subclasses__()):
         if kind is not optimizer and "apply" not in vars(kind):
             continue
 
         @_wrap(kind, "apply")
         def apply(original: Any, self: Any, /, *arguments: Any, **keywords: Any) -> Any:
-            if is_traced() or _is_inside_step():
+            if _keras.is_traced() or _is_inside_step():
                 return original(self, *arguments, **keywords)
             with _updating():
                 result = original(self, *arguments, **keywords)
             _keras.applied(self)
             return result
+
+
+def _is_in_graph() -> bool:
+    """Or in one of several replicas, each of which has a thread."""
+    tensorflow = sys.modules["tensorflow"]
+    return bool(not tensorflow.executing_eagerly() or tensorflow.distribute.has_strategy())
 
 
 def patch(keras: Any) -> None:
@@ -437,5 +464,11 @@ def patch(keras: Any) -> None:
     _keras.module, _keras.backend = keras, keras.backend.backend()
     _patch_callbacks(keras.callbacks.CallbackList)
     _patch_data(iterators.EpochIterator)
-    _patch_train_on_batch(keras.Model)
-    _patch_optimizers(keras.optimizers.Optimizer)
+    _patch_model(keras.Model)
+    # On JAX, the gradient that a loop takes shows its steps, and their losses too.
+    if _keras.backend == "tensorflow":
+        _keras.is_traced = _is_in_graph
+        _patch_optimizers(keras.optimizers.Optimizer)
+    elif _keras.backend == "torch" and hasattr(sys.modules["torch"].compiler, "is_compiling"):
+        _keras.is_traced = sys.modules["torch"].compiler.is_compiling
+        _patch_optimizers(keras.optimizers.Optimizer)
