@@ -296,8 +296,20 @@ def test_turns_end_at_steps(played):
     assert sent.turn_ends[:2] == [2, 5]
 
 
-def test_a_fault_in_the_hook_leaves_the_job_running(scenes, tmp_path):
-    fault = 'import sys; sys.modules["_trainpace_hooks.jax_trees"].Layout.settle = None\n'
-    output, (sent,) = run_hooked(START + fault + "print(train(jitted))", tmp_path)
-    assert output.splitlines()[-1] == str(scenes["called"].result)
-    assert (sent.steps, len(sent.faults)) == ([], 1)
+def test_an_attack_is_no_step_and_a_fault_leaves_the_job_running(scenes, tmp_path):
+    script = """
+attack = jax.jit(jax.grad(objective, argnums=1))
+def step(w, x, y):
+    for _ in range(3):
+        attack(w, jnp.array(x), y)
+    return jitted(w, x, y)
+train(step)
+
+import sys
+sys.modules["_trainpace_hooks.jax_trees"].Layout.loss = None
+print(train(jitted))
+"""
+    output, (sent,) = run_hooked(START + script, tmp_path, turn=1)
+    losses = scenes["called"].result
+    assert (sent.restarts, len(sent.steps), list(sent.losses.values())) == (1, 5, losses)
+    assert (output.splitlines()[-1], len(sent.faults)) == (str(losses), 1)

@@ -121,7 +121,7 @@ class _Jax(Framework):
         steps, leader = trainer.called(inputs, outputs), self._leader.current
         if not (steps and self._ends_step(trainer) and loop.claim(self)):
             return
-        if leader not in (None, trainer):
+        if loop.step and leader not in (None, trainer):
             steps = steps[-1:]  # the one before has ended with the last leader
         for number, (losses, samples) in enumerate(steps, loop.step + 1):
             if all(loss is not None for loss in losses):
@@ -145,12 +145,16 @@ class _Jax(Framework):
                 return False
             if trainer.layout.updates and not leader.layout.updates:
                 self._leader.current = None
+                if len(leader.derivative.shapes) == 1:  # a gradient with respect to the data
+                    self._unread.clear()
+                    loop.restart()
         return self._leader.ends_step(trainer)
 
     def _mean(self, array: Any) -> float:
         if not array.is_fully_addressable:
             array = array.addressable_data(0)
-        values = self.module.device_get(array)  # which a transfer guard allows
+        with self.module.transfer_guard_device_to_host("allow"):
+            values = sys.modules["numpy"].asarray(array)
         return float(values.astype(float).mean() if values.ndim else values)
 
 

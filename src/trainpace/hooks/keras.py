@@ -364,13 +364,17 @@ def _patch_callbacks(callback_list: Any) -> None:
 
     # Where Keras has no such method, it has read the logs before it gives them to the callbacks.
     if hasattr(callback_list, "_on_train_batch_end"):
-        module = sys.modules[callback_list.__module__]
-        read = getattr(getattr(module, "python_utils", None), "pythonify_logs", None)
+        read = getattr(callback_list, "_pythonify_logs", None)  # a method until it was moved
+        if read is None:
+            pythonify = sys.modules["keras.src.utils.python_utils"].pythonify_logs
+
+            def read(_: Any, logs: Any) -> Any:
+                return pythonify(logs)
 
         @_wrap(callback_list, "_on_train_batch_end")
         def on_logs(original: Any, self: Any, batch: int, logs: Any = None) -> None:
-            logs = read(logs) if read else logs  # which leaves the original nothing to read
-            _keras.logged(self, batch, logs or {})
+            logs = read(self, logs or {})  # which leaves the original nothing to read
+            _keras.logged(self, batch, logs)
             original(self, batch, logs)
 
 
