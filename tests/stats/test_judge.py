@@ -54,7 +54,7 @@ def test_a_slowdown_needs_confirming_until_luck_is_ruled_out():
     rounds = rounds_of(4, {"step_time": 1.0}, {"step_time": 1.1})
     assert judge(Pair(CASE), [], POLICY) == []
     seen = [judge(Pair(CASE), rounds[:count], POLICY)[0] for count in (2, 3, 4)]
-    assert [a.result.verdict for a in seen] == ["inconclusive", "regression", "regression"]
+    assert [a.result.verdict for a in seen] == ["inconclusive", "inconclusive", "regression"]
     assert [a.needs_confirmation for a in seen] == [True, True, False]
     assert seen[-1].result.change == pytest.approx(0.1)
 

@@ -32,6 +32,11 @@ def loss_result(base, head, past=(), paired=False):
     return judge(pair, rounds, Policy(FALSE_ALARM_RATE), explain=False)[0].result
 
 
+def is_blamed(result):
+    """Three paired rounds cannot confirm a worse loss, but it counts until more rounds decide."""
+    return result.counts
+
+
 def share_blamed(groups, shift, draws, paired=False, stored=0, fixed_seed=False):
     """Each draw takes distinct runs of one group, and raises the head's curves by `shift`."""
     chance, blamed = random.Random(0), []
@@ -43,5 +48,5 @@ def share_blamed(groups, shift, draws, paired=False, stored=0, fixed_seed=False)
             drawn[3:6] += shift
             found = [curve(one, group["steps"]) for one in drawn]
             result = loss_result(found[:3], found[3:6], found[6:], paired)
-            blamed.append(result.verdict == "regression")
+            blamed.append(is_blamed(result))
     return float(np.mean(blamed))

@@ -24,9 +24,16 @@ from trainpace.model.metric import DEFAULT_TOLERANCE, STARTUP_TIME
 from trainpace.model.options import Activity, Options
 from trainpace.model.outcomes import Calibration, CaseNoise
 from trainpace.model.round import Round, ScheduleChoice
+from trainpace.model.run import Schedule
 from trainpace.model.units import format_duration
-from trainpace.stats.interval import min_detectable_change, rounds_to_detect
-from trainpace.stats.samples import samples
+from trainpace.stats.interval import (
+    FALSE_ALARM_RATE,
+    MIN_LAUNCHES,
+    RoundNoise,
+    min_detectable_change,
+    rounds_to_detect,
+)
+from trainpace.stats.samples import MetricSamples, samples
 from trainpace.suite.project import Project
 
 _DEFAULT_BUDGET = 120.0
@@ -67,7 +74,9 @@ def calibrate(command: str | None = None, options: Options | None = None) -> Cal
             continue
         of_case = [_noise(comparison, options) for comparison in task.comparisons]
         noise += of_case
-        advice += _advice(task.comparisons[0], min(of_case, key=_at_default_budget), options)
+        best = min(of_case, key=_at_default_budget)
+        advice += _advice(task.comparisons[0], options)
+        advice.append(_budget_needed(task.comparisons[of_case.index(best)], best, options))
     if not noise:
         raise TrainpaceError(advice[0])
     if options.on == "local" and (slow := cpu_governors() - {"performance"}):
@@ -104,7 +113,9 @@ class _SelfComparison(Task):
 
         def wants_more(comparison: CaseComparison) -> bool:
             fits = spent + comparison.last_round_seconds <= self.budget
-            return comparison.starting or (comparison.attempts < _MAX_ROUNDS and fits)
+            if comparison.starting and not (self._options.budget and _has_sample(comparison)):
+                return True
+            return comparison.attempts < _MAX_ROUNDS and fits
 
         due = filter(wants_more, self.comparisons)
         return min(due, key=lambda comparison: comparison.attempts, default=None)
@@ -153,7 +164,9 @@ class _OneAfterAnother(Scheduler[_SelfComparison]):
             doing = f"{task.name}: {what}"
             self.progress.show(Activity(doing, spent=task.seconds, budget=task.budget))
 
-        return RoundRequest(self._chance.randrange(1, 2**31), announce)
+        # Each of the two schedules gets the rounds that an interval needs.
+        seconds = task.budget / (2 * MIN_LAUNCHES)
+        return RoundRequest(self._chance.randrange(1, 2**31), announce, seconds=seconds)
 
     def review(self, task: _SelfComparison, round: Round) -> None:
         super().review(task, round)
@@ -161,18 +174,35 @@ class _OneAfterAnother(Scheduler[_SelfComparison]):
             del self.open[task]
 
 
-def _noise(comparison: CaseComparison, options: Options) -> CaseNoise:
+def _has_sample(comparison: CaseComparison) -> bool:
+    """Whether it has had a round of the kind that its noise is to be given for."""
+    return comparison.has_turns or bool(comparison.attempts and not comparison.interleaving.plan)
+
+
+def _speed(comparison: CaseComparison) -> tuple[MetricSamples, RoundNoise]:
+    """Its speed in each round, and what a comparison would know of that speed's noise."""
     (pair,) = comparison.pairs.values()
-    paired = samples(pair, comparison.rounds)
-    speed = (paired.turns or paired.ordinary).speed
-    if speed is None:
+    sampled = samples(pair, comparison.rounds)
+    sampled = sampled.turns or sampled.ordinary
+    if (name := sampled.speed_metric) is None:
         raise TrainpaceError(f"{comparison.name} shows no speed; print a line for each step")
+    speed = sampled.metrics[name]
+    return speed, pair.round_noise(name, speed, FALSE_ALARM_RATE)
+
+
+def _opening_rounds(comparison: CaseComparison, schedule: Schedule) -> int:
+    """The ordinary round that turns began with, if they did."""
+    return int(comparison.rounds[0].schedule != schedule)
+
+
+def _noise(comparison: CaseComparison, options: Options) -> CaseNoise:
+    speed, noise = _speed(comparison)
     changes = [math.log(head / base) for base, head in zip(speed.base, speed.head, strict=True)]
     error = math.sqrt(statistics.fmean(change**2 for change in changes))
     seconds = comparison.seconds / comparison.attempts
-    pilot = speed.schedule != comparison.rounds[0].schedule  # turns began with an ordinary round
+    opening = _opening_rounds(comparison, speed.schedule)
     detects = {
-        budget: min_detectable_change(error, int(budget / seconds) - pilot)
+        budget: min_detectable_change(error, int(budget / seconds) - opening, noise)
         for budget in sorted({*_BUDGETS, options.budget or BUDGET_PER_CASE})
     }
     return CaseNoise(comparison.name, speed.schedule, len(changes), error, seconds, detects)
@@ -183,7 +213,7 @@ def _at_default_budget(noise: CaseNoise) -> float:
     return math.inf if change is None else change
 
 
-def _advice(comparison: CaseComparison, best: CaseNoise, options: Options) -> Iterator[str]:
+def _advice(comparison: CaseComparison, options: Options) -> Iterator[str]:
     if comparison.interleaving.reason:
         yield f"turns would cancel the machine's drift, but {comparison.interleaving.reason}"
     elif comparison.interleaving.plan and not options.steady:
@@ -196,10 +226,15 @@ def _advice(comparison: CaseComparison, best: CaseNoise, options: Options) -> It
     starting = (first.value(STARTUP_TIME) or 0) / first.seconds
     if starting > 0.5:
         yield f"{starting:.0%} of a launch is start-up; more steps would measure more in each"
+
+
+def _budget_needed(comparison: CaseComparison, noise: CaseNoise, options: Options) -> str:
+    speed, known = _speed(comparison)
     tolerance = DEFAULT_TOLERANCE if options.tolerance is None else options.tolerance
-    needed = rounds_to_detect(best.error, tolerance)
+    needed = rounds_to_detect(noise.error, tolerance, known)
     if needed is None:
-        yield f"no budget resolves {tolerance * 100:g}%; raise --tolerance, or use another machine"
-    else:
-        budget = format_duration((needed + 1) * best.round_seconds)
-        yield f"{best.case} needs a budget of about {budget} to resolve {tolerance * 100:g}%"
+        return f"no budget resolves {tolerance * 100:g}%; raise --tolerance, or use another machine"
+    budget = format_duration(
+        (needed + _opening_rounds(comparison, speed.schedule)) * noise.round_seconds
+    )
+    return f"{noise.case} needs a budget of about {budget} to resolve {tolerance * 100:g}%"

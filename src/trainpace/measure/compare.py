@@ -20,7 +20,10 @@ from trainpace.model.case import Case, Command
 from trainpace.model.comparison import Report, Result, Side, make_report
 from trainpace.model.machine import RunEnvironment
 from trainpace.model.options import Options
+from trainpace.model.round import Round
 from trainpace.model.run import Run
+
+_RECALLED_ROUNDS = 30  # stored rounds of a case, to learn a launch's luck from
 
 
 class Comparison:
@@ -28,7 +31,7 @@ class Comparison:
 
     def __init__(self, session: Session, options: Options, by: str | None = None) -> None:
         """`by` is the matrix axis, where the sides are rivals."""
-        self._pool, self._recorder = session.pool, session.recorder()
+        self._session, self._pool, self._recorder = session, session.pool, session.recorder()
         self._options, self._by = options, by
         self._passes: list[BudgetScheduler] = []
 
@@ -36,14 +39,30 @@ class Comparison:
         self,
         matchups: Sequence[Matchup],
         baselines: Mapping[str, str],
-        budget: float | None = None,
+        share: float = 1.0,
     ) -> list[Result]:
-        """`budget` is this pass's part, in place of the whole."""
-        options = replace(self._options, budget=budget or self._options.budget)
+        """`share` is this pass's, of what is left of the budget."""
+        options = replace(
+            self._options,
+            budget_spent=self._options.budget_spent + sum(each.seconds for each in self._passes),
+            budget_share=self._options.budget_share * share,
+        )
+        matchups = [replace(each, past_rounds=self._past_rounds(each)) for each in matchups]
         scheduler = BudgetScheduler(matchups, options, self._by is not None, baselines)
         self._passes.append(scheduler)
         measure(scheduler, self._pool, self._recorder)
         return scheduler.results()
+
+    def _past_rounds(self, matchup: Matchup) -> list[Round]:
+        """Commands all have one case name, so theirs are told by their sides. A cluster's nodes
+        are not known yet, unless --machine names them."""
+        options, machine = self._options, self._session.machine
+        if matchup.base is None or (options.on != "local" and not options.machine):
+            return []
+        sides = [variant.side for variant in matchup.variants] if matchup.commands_given else []
+        return self._session.store.find.recent_rounds(
+            matchup.heads[0].case.name, machine.name, _RECALLED_ROUNDS, machine.former_name, sides
+        )
 
     def runs_of(self, variant: Variant) -> list[Run]:
         tasks = (task for scheduler in self._passes for task in scheduler.tasks)
@@ -61,7 +80,15 @@ class Comparison:
         method_notes = (note for each in passes for note in each.method_notes())
         notes = list(dict.fromkeys(notes))
         report = replace(
-            make_report(results, sides, options.accept, options.command_line, notes),
+            make_report(
+                results,
+                sides,
+                options.accept,
+                options.command_line,
+                notes,
+                options.strict,
+                options.rule_out,
+            ),
             method_notes=tuple(dict.fromkeys(method_notes)),
             machine=self._recorder.machine_of(variants),
             by=self._by,

@@ -80,7 +80,8 @@ class _Revisions:
             refuse_paths_into_checkout(self._first, plan.head.files)
             head, base = self._as_the_base_builds
             matchups = [Matchup(variant(case, base), [variant(case, head)]) for case in self._first]
-            measured = self._measure(matchups, plan.base_suite.suite.speedup_baselines)
+            baselines = plan.base_suite.suite.speedup_baselines
+            measured = self._measure(matchups, baselines, self._first_share)
         except OutOfDisk:
             raise
         except TrainpaceError as error:
@@ -130,15 +131,19 @@ class _Revisions:
         head, base = self._as_the_head_builds
         return Matchup(variant(as_base(case, plan.base.cases), base), [variant(case, head)])
 
-    def _measure(self, matchups: Sequence[Matchup], baselines: Mapping[str, str]) -> list[Result]:
-        """Every case has an equal part of the budget, in whichever pass it is measured."""
-        plan, budget = self._plan, self._plan.options.budget
-        if budget and self._first:
-            revised = sum(edit.revised is not None for edit in plan.edits.values())
-            cases = len(plan.base.cases.keys() | plan.head.cases.keys()) + revised
-            budget *= len(matchups) / cases
+    @property
+    def _first_share(self) -> float:
+        """The first pass's share of the budget, of which every case has an equal part."""
+        plan = self._plan
+        revised = sum(edit.revised is not None for edit in plan.edits.values())
+        cases = len(plan.base.cases.keys() | plan.head.cases.keys()) + revised
+        return len(self._first) / cases if plan.options.budget else 1.0
+
+    def _measure(
+        self, matchups: Sequence[Matchup], baselines: Mapping[str, str], share: float = 1.0
+    ) -> list[Result]:
         matchups = [replace(each, past=self._past(each.heads[0].case)) for each in matchups]
-        return self._comparison.measure(matchups, baselines, budget)
+        return self._comparison.measure(matchups, baselines, share)
 
     def _past(self, case: Case) -> list[Run]:
         store, machine = self._session.store, self._session.machine

@@ -39,16 +39,25 @@ _WHY_SHOWN = {
 }
 
 
-def explained(result: Result, sampled: PairedSamples, judgement: Judgement, rival: bool) -> Result:
+def explained(
+    result: Result,
+    sampled: PairedSamples,
+    judgement: Judgement,
+    rival: bool,
+    rule_out: float | None,
+) -> Result:
     """The result with its cause, warnings, caveats and notes on method."""
     causes, seconds_to_settle = breaches(result.limits), None
     split = _split(sampled) if result.speed and not sampled.other_work else None
     if split and judgement.verdict in ("regression", "improvement"):
         data, compute = _signed(split.data), _signed(split.compute)
         causes.append(f"per step: {data} waiting for data, {compute} computing")
-    if result.verdict == "inconclusive":
-        why, seconds_to_settle = _why_undecided(result, sampled, judgement)
+    is_left_open = result.verdict == "unchanged" and result.leaves_open(rule_out)
+    if result.verdict == "inconclusive" or is_left_open:
+        why, seconds_to_settle = _why_undecided(result, sampled, judgement, rule_out)
         causes.append(why)
+    elif judgement.may_be_luck and result.role == "focus":
+        causes.append(_what_is_known(judgement))
     caveats = tuple(_caveats(sampled)) if result.speed and not rival else ()
     is_slowdown = result.speed and result.verdict == "regression"
     return replace(
@@ -97,33 +106,51 @@ def _warnings(result: Result, sampled: PairedSamples, rival: bool) -> Iterator[s
 
 
 def _why_undecided(
-    result: Result, sampled: PairedSamples, judgement: Judgement
+    result: Result, sampled: PairedSamples, judgement: Judgement, rule_out: float | None
 ) -> tuple[str, float | None]:
     """The reason, and the seconds of further measuring that would settle it, if any would."""
-    if judgement.worst is None:
-        return f"no interval from under {MIN_LAUNCHES} launches per side", None
+    estimate, known = judgement.estimate, _what_is_known(judgement)
+    if judgement.worst is None and not (sampled.paired and result.better):
+        return known, None
     if result.better is None:
         return "the suite does not say which direction is better", None
     if judgement.verdict == "regression" and sampled.other_work and not result.speed:
         return "not comparable, since a step does other work", None
-    if judgement.verdict != "inconclusive":
-        return "the estimate is past its limit, but the interval is not", None
-    known = "too noisy to rule anything out yet"
-    if judgement.worst < _HOPELESS:
-        known = f"a worsening beyond {format_change(judgement.worst)[1:]} is ruled out"
-    if result.role != "focus":
+    tolerance, needed = result.tolerance or 0, None
+    is_open = any(check.state == "undecided" for check in result.limits)
+    if result.verdict == "inconclusive" and judgement.verdict != "inconclusive":
+        if not (is_open and estimate.noise and estimate.is_early):
+            return "the estimate is past its limit, but the interval is not", None
+        known = "the estimate is past its limit, but that could still be a run of luck"
+        needed = estimate.noise.min_rounds
+    is_pursued = result.role == "guard" and result.metric != LOSS and result.worsening > tolerance
+    if result.role != "focus" and not is_pursued:
         return known, None
-    tolerance = result.tolerance or 0
-    needed = rounds_to_settle(judgement, result.better, tolerance)
-    if needed is None and 2 * judgement.estimate.rounding > tolerance:
+    rule_out = rule_out if result.leaves_open(rule_out) else None
+    needed = needed or rounds_to_settle(judgement, result.better, tolerance, rule_out)
+    if needed is None and 2 * estimate.rounding > tolerance:
         return f"{known}; it is printed with too few digits to tell more", None
-    if needed is None:
+    if needed is None and estimate.error is not None:
         return f"{known}; more time is unlikely to settle it at this tolerance and noise", None
-    more = needed - judgement.estimate.count
+    if needed is None:  # one or two rounds say too little about the noise to give up on it
+        needed = max(estimate.noise.min_rounds if estimate.noise else 0, MIN_LAUNCHES)
+    more = needed - estimate.count
     if not sampled.paired:
         return f"{known}; about {more} more logs per side would settle it", None
     seconds = more * _round_seconds(sampled, result.schedule)
     return f"{known}; about {format_duration(seconds)} more would settle it", seconds
+
+
+def _what_is_known(judgement: Judgement) -> str:
+    if judgement.worst is None:
+        return f"no interval from under {MIN_LAUNCHES} launches per side"
+    if judgement.may_be_luck:
+        return f"{judgement.estimate.count} rounds show it, but they could still be a run of luck"
+    if judgement.estimate.error is None:
+        return "two rounds can decide only a change beyond any launch's luck"
+    if judgement.worst < _HOPELESS:
+        return f"a worsening beyond {format_change(judgement.worst)[1:]} is ruled out"
+    return "too noisy to rule anything out yet"
 
 
 def _round_seconds(sampled: PairedSamples, schedule: str | None) -> float:

@@ -3,6 +3,10 @@
 Rounds get Student's paired t interval on log ratios. Launches in no known order get Welch's, with
 the Welch–Satterthwaite degrees of freedom:
 https://itl.nist.gov/div898/software/dataplot/refman2/auxillar/welchsat.htm
+
+For rounds in turns the variance is moderated by a prior, as in Smyth's moderated t. The prior may
+be wrong, so it never shows a change by itself: the end of the interval that is nearer to no change
+stops at zero until the rounds alone have ruled out luck.
 """
 
 import functools
@@ -11,7 +15,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from scipy.special import stdtrit
+from scipy.special import fdtri, nctdtrinc, stdtrit
 
 from trainpace.model.comparison import LimitCheck, Verdict
 from trainpace.model.errors import TrainpaceError
@@ -28,6 +32,19 @@ MAX_ROUNDS = 500  # the looks that the alpha spending below was fitted for
 # tests/stats/test_interval.py repeats.
 _SPENDING_SCALE = 0.8
 _SPENDING_POWER = 1.25
+# The test that confirms a change under a prior is first made once the sign test allows it. Its
+# kth look is made at 0.33 / k^1.1 of alpha. These and the next two were fitted by simulation, which
+# benchmarks/error_rates.py repeats.
+_CONFIRMING_SCALE = 0.33
+_CONFIRMING_POWER = 1.1
+_PRIOR_DOF = 20
+_MAX_VARIANCE_RATIO = 2.5  # rounds that vary this much more than a prior expects belie it,
+_TOO_QUIET = 0.01  # and so do rounds that vary less than this quantile of what it expects
+_SIGN_TEST_SHARE = 0.75  # of alpha, which leaves the rest for later looks; a choice
+# Standard errors beside the largest gap, before the sign test's rounds. It is the most that lets
+# two rounds with an error of 1.5% decide a change of 25%.
+_EARLY_ERRORS = 5.0
+_POWER = 0.95  # at which a change counts as detectable
 _Z_95 = 1.645  # the standard normal's 95th percentile
 _MAX_EXPONENT = 700  # math.exp overflows at about 709.8
 _FLOAT_SLACK = 1e-12  # converting units must not push an equal value past its limit
@@ -58,6 +75,26 @@ def _student_quantile(tail: float, dof: float) -> float:
 
 
 @dataclass(frozen=True)
+class RoundNoise:
+    """What is known of a round's noise apart from the spread of the rounds."""
+
+    min_rounds: int  # of the sign test
+    largest_gap: float = math.inf  # that luck can hold open between the sides, on the log scale
+    own_error: float = 0.0  # of one round, as its steps show it
+    prior: float | None = None  # the standard deviation to expect of a round, with its luck
+
+    def early_allowance(self, scatter: float, count: int) -> float:
+        """How far luck can move the mean of fewer rounds than the sign test needs."""
+        error = max(scatter, self.own_error) / math.sqrt(count)
+        return math.hypot(self.largest_gap, _EARLY_ERRORS * error)
+
+    def confirming_value(self, alpha: float, count: int) -> float:
+        """Standard errors that Student's t asks of a change, from the sign test's rounds on."""
+        look = count - self.min_rounds + 1
+        return _student_quantile(alpha * _CONFIRMING_SCALE / look**_CONFIRMING_POWER, count - 1)
+
+
+@dataclass(frozen=True)
 class Estimate:
     """A difference between two sides, with its standard error."""
 
@@ -69,6 +106,8 @@ class Estimate:
     dof: float  # degrees of freedom
     rounding: float = 0.0  # how far the printed digits may have moved it; no launch reduces that
     exact: bool = False  # the metric has no noise
+    scatter: float | None = None  # the standard deviation of two or more rounds' differences
+    noise: RoundNoise | None = None  # where rounds can be a run of luck
 
     @property
     def difference(self) -> float:
@@ -85,8 +124,12 @@ class Estimate:
 
     def after(self, count: int) -> "Estimate":
         """What to expect from `count` rounds if they go as these did."""
-        dof = self.dof * (count - 1) / max(self.count - 1, 1)
-        return replace(self, count=count, error=(self.deviation or 0) / math.sqrt(count), dof=dof)
+        deviation, dof = self.deviation, self.dof * (count - 1) / max(self.count - 1, 1)
+        if deviation is None:
+            prior = self.noise.prior if self.noise else None
+            deviation, dof = max(self.scatter or 0.0, prior or 0.0), count - 1
+        error = deviation / math.sqrt(count) if count >= MIN_LAUNCHES else None
+        return replace(self, count=count, error=error, dof=dof, scatter=deviation)
 
     def pooled_with(self, deviation: float, dof: float) -> "Estimate":
         """With a launch's variance in the past pooled in, unless these launches belie it."""
@@ -101,7 +144,32 @@ class Estimate:
         """From the estimate to either end of the interval."""
         if self.error is None:
             return None
-        return self.error * significance.critical_value(self.count, self.dof) + self.rounding
+        error, dof = self.error, self.dof
+        if self.noise and self.noise.prior:
+            expected = self.noise.prior / math.sqrt(self.count)
+            ratio = (error / expected) ** 2
+            if fdtri(dof, _PRIOR_DOF, _TOO_QUIET) <= ratio <= _MAX_VARIANCE_RATIO:
+                error = expected * math.sqrt((dof * ratio + _PRIOR_DOF) / (dof + _PRIOR_DOF))
+                dof += _PRIOR_DOF
+        return error * significance.critical_value(self.count, dof) + self.rounding
+
+    @property
+    def is_early(self) -> bool:
+        """Whether it has fewer rounds than the sign test needs."""
+        return self.noise is not None and self.count < self.noise.min_rounds
+
+    def luck_allowance(self, significance: Significance) -> float:
+        """How much of the difference could be a run of luck, whatever `half_width` says."""
+        if self.noise is None:
+            return 0.0
+        if self.is_early:
+            if self.scatter is None or not self.log_scale:
+                return math.inf
+            return self.noise.early_allowance(self.scatter, self.count) + self.rounding
+        if self.noise.prior is None or self.error is None:
+            return 0.0
+        critical = self.noise.confirming_value(significance.alpha, self.count)
+        return self.error * critical + self.rounding
 
     def as_change(self, difference: float) -> float | None:
         if self.log_scale:
@@ -114,8 +182,10 @@ def paired(base: Sequence[float], head: Sequence[float]) -> Estimate:
     logs = min(*base, *head) > 0
     gaps = [math.log(h / b) if logs else h - b for b, h in zip(base, head, strict=True)]
     count = len(gaps)
-    error = math.sqrt(_variance(gaps) / count) if count >= MIN_LAUNCHES else None
-    return Estimate(_mean(base, logs), _mean(head, logs), logs, count, error, count - 1)
+    variance = _variance(gaps)
+    error = math.sqrt(variance / count) if count >= MIN_LAUNCHES else None
+    means, scatter = (_mean(base, logs), _mean(head, logs)), math.sqrt(variance)
+    return Estimate(*means, logs, count, error, count - 1, scatter=scatter if count > 1 else None)
 
 
 def unpaired(base: Sequence[float], head: Sequence[float]) -> Estimate:
@@ -153,7 +223,7 @@ def min_rounds_for_sign_test(alpha: float) -> int:
     fast one in up to a quarter of rounds, and a few such rounds in a row show no variance at all.
     So this is a sign test (https://mathworld.wolfram.com/FisherSignTest.html) with p = 1/4.
     """
-    return max(MIN_LAUNCHES, math.ceil(math.log(alpha / 2) / math.log(1 / 4)))
+    return max(MIN_LAUNCHES, math.ceil(math.log(_SIGN_TEST_SHARE * alpha) / math.log(1 / 4)))
 
 
 # These two are plain Python, which for a few dozen values is quicker than NumPy. Equal values give
@@ -190,6 +260,8 @@ class Judgement:
     low: float | None = None
     high: float | None = None
     worst: float | None = None  # the largest worsening that is not ruled out
+    may_be_luck: bool = False  # only the allowance for luck keeps it from being a change
+    min_half_width: float = 0.0
 
 
 def judge_estimate(
@@ -202,7 +274,8 @@ def judge_estimate(
     """A change must be significant, and its estimate beyond the tolerance. "unchanged" is a claim
     of non-inferiority: a worsening beyond the tolerance is ruled out.
 
-    `min_half_width` allows for noise that the estimate cannot see.
+    `min_half_width` allows for noise that the estimate cannot see. Two rounds have only the
+    allowance for luck as their interval, and can show a change but not its absence.
     """
     sign = -1 if better == "higher" else 1
 
@@ -211,11 +284,16 @@ def judge_estimate(
         return sign * (math.copysign(math.inf, difference) if change is None else change)
 
     middle, half_width = estimate.difference, estimate.half_width(significance)
-    worsening = as_worsening(middle)
+    worsening, luck = as_worsening(middle), estimate.luck_allowance(significance)
+    if estimate.is_early and luck < (math.inf if half_width is None else half_width):
+        half_width = luck
     if half_width is None:
         return Judgement(estimate, significance, "inconclusive", worsening)
     half_width = max(half_width, min_half_width)
-    ends = middle - half_width, middle + half_width
+    size, side = abs(middle), math.copysign(1.0, middle)
+    near = min(size - half_width, max(size - luck, 0.0))
+    may_be_luck = half_width < size <= luck and abs(worsening) > tolerance
+    ends = sorted((side * near + 0.0, side * (size + half_width)))  # the sum makes -0.0 plain
     best, worst = sorted(map(as_worsening, ends))
     verdict: Verdict = "inconclusive"
     if better is None:
@@ -226,36 +304,63 @@ def judge_estimate(
         verdict = "improvement"
     elif worst <= tolerance:
         verdict = "unchanged"
+    if verdict == "unchanged" and estimate.error is None:
+        verdict = "inconclusive"
     low, high = map(estimate.as_change, ends)
-    return Judgement(estimate, significance, verdict, worsening, low, high, worst)
+    return Judgement(
+        estimate, significance, verdict, worsening, low, high, worst, may_be_luck, min_half_width
+    )
 
 
-def rounds_to_settle(judgement: Judgement, better: Better, tolerance: float) -> int | None:
-    """Rounds in all that would decide it if the estimate holds; None if there are too many."""
-    count = judgement.estimate.count + 1
+def rounds_to_settle(
+    judgement: Judgement, better: Better, tolerance: float, rule_out: float | None = None
+) -> int | None:
+    """Rounds in all that would decide it if the estimate holds; None if there are too many.
+
+    A worsening beyond `rule_out` must be ruled out as well, or alone if no more can be done.
+    """
+    count, ruled_out_at = judgement.estimate.count + 1, None
+    bound = math.inf if rule_out is None else rule_out
+    is_open = rule_out is not None and (judgement.worst is None or judgement.worst > bound)
     while count <= MAX_ROUNDS:
-        later = judgement.estimate.after(count)
-        verdict = judge_estimate(later, better, tolerance, judgement.significance).verdict
-        if verdict != "inconclusive":
+        estimate, least = judgement.estimate.after(count), judgement.min_half_width
+        later = judge_estimate(estimate, better, tolerance, judgement.significance, least)
+        is_ruled_out = later.worst is not None and later.worst <= bound
+        if later.verdict == "regression" or (later.verdict != "inconclusive" and is_ruled_out):
             return count
+        if is_open and is_ruled_out:
+            ruled_out_at = ruled_out_at or count
         count += 1 + count // 10
-    return None
+    return ruled_out_at
 
 
-def min_detectable_change(error: float, rounds: int) -> float | None:
+def min_detectable_change(
+    error: float, rounds: int, noise: RoundNoise | None = None
+) -> float | None:
     """At a power of 95%, from the error of one round, in a report on one case. None with too few
     rounds for any."""
-    if rounds < min_rounds_for_sign_test(FALSE_ALARM_RATE):
-        return None
+    noise = noise or RoundNoise(min_rounds_for_sign_test(FALSE_ALARM_RATE))
     rounds = min(rounds, MAX_ROUNDS)
+    if rounds < 2 or (rounds < noise.min_rounds and noise.largest_gap == math.inf):
+        return None
+    error /= math.sqrt(rounds)
+
+    def to_pass(critical: float) -> float:
+        """The change at which Student's t passes that value often enough."""
+        return float(nctdtrinc(rounds - 1, 1 - _POWER, critical)) * error
+
+    if rounds < noise.min_rounds:
+        return math.expm1(math.hypot(noise.largest_gap + _Z_95 * error, to_pass(_EARLY_ERRORS)))
     critical = Significance(FALSE_ALARM_RATE, sequential=True).critical_value(rounds, rounds - 1)
-    return math.expm1((critical + _Z_95) * error / math.sqrt(rounds))
+    if noise.prior is not None:
+        critical = noise.confirming_value(FALSE_ALARM_RATE, rounds)
+    return math.expm1(to_pass(critical))
 
 
-def rounds_to_detect(error: float, change: float) -> int | None:
+def rounds_to_detect(error: float, change: float, noise: RoundNoise | None = None) -> int | None:
     """The inverse of `min_detectable_change`."""
     for rounds in range(1, MAX_ROUNDS + 1):
-        smallest = min_detectable_change(error, rounds)
+        smallest = min_detectable_change(error, rounds, noise)
         if smallest is not None and smallest <= change:
             return rounds
     return None
@@ -295,6 +400,12 @@ def check_speedup(minimum: float, judgement: Judgement, better: Better | None) -
     bound = minimum * (1 - _FLOAT_SLACK)
     state = _state(broken=max(ends) < bound, met=min(ends) >= bound)
     return LimitCheck("min_speedup", minimum, "×", state), middle < bound
+
+
+def unconfirmed(checked: CheckedLimit) -> CheckedLimit:
+    """The check, undecided where too few rounds have broken it to rule out luck."""
+    check, is_past = checked
+    return (replace(check, state="undecided"), is_past) if check.state == "broken" else checked
 
 
 def _state(broken: bool, met: bool) -> Literal["met", "broken", "undecided"]:

@@ -1,11 +1,12 @@
 """From the rounds of a comparison to its results. There is no other way from runs to a verdict."""
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
 from trainpace.model.case import Case
-from trainpace.model.comparison import Result
+from trainpace.model.comparison import PLAINLY_WORSE, LimitCheck, Result
 from trainpace.model.metric import (
     CURRENT_DEVICE_MEMORY,
     DATA_TIME,
@@ -25,11 +26,12 @@ from trainpace.model.metric import (
 )
 from trainpace.model.round import Round
 from trainpace.model.run import Run
+from trainpace.model.units import speed_ratio
 from trainpace.stats.explanation import explained, run_warnings, start_needs_confirming
 from trainpace.stats.gates import Gate, gates
 from trainpace.stats.interval import (
     FALSE_ALARM_RATE,
-    MIN_LAUNCHES,
+    CheckedLimit,
     Estimate,
     Judgement,
     Significance,
@@ -38,16 +40,15 @@ from trainpace.stats.interval import (
     check_speedup,
     judge_estimate,
     level_interval,
-    min_rounds_for_sign_test,
+    unconfirmed,
     unpaired,
     with_checks,
 )
 from trainpace.stats.samples import Pair, PairedSamples, samples
 
-# These four are choices.
+# These three are choices.
 _SPEED_SHARE = 0.6  # of a case's alpha, for its speed, where it has other gates too
-_PLAINLY_WORSE = 0.1  # a worsening of this size is too costly to leave undecided,
-_PLAIN_ERRORS = 2.0  # if it is this many standard errors as well
+_PLAIN_ERRORS = 2.0  # standard errors that make a large worsening too costly to leave undecided
 _GUARD_ERRORS = 3.0  # standard errors by which a guard must look worse to be given rounds
 
 
@@ -68,8 +69,8 @@ class Assessment:
     result: Result
     undecided: bool = False  # another round could change what it says
     looks_worse: bool = False  # so its rounds come first
-    # It gets a round even past the budget: it gates and has no interval yet, or it fails the gate
-    # from so few rounds that luck could have done it.
+    # A verdict needs at least one more round: it gates and has too few for any but a large change,
+    # or it would fail the gate if luck were ruled out.
     needs_confirmation: bool = False
     alarming: bool = False  # it gates, is undecided, and looks plainly worse
 
@@ -86,7 +87,7 @@ def judge(
     if not (sampled.base_runs or sampled.head_runs):
         return []
     results = _without_comparison(sampled)
-    assessments = list(map(Assessment, results)) or _compared(sampled, policy, explain)
+    assessments = list(map(Assessment, results)) or _compared(pair, sampled, policy, explain)
     if sampled.totals:
         assessments = [replace(a, result=sampled.totals.of_result(a.result)) for a in assessments]
     if not explain:
@@ -100,13 +101,15 @@ def judge(
     return assessments
 
 
-def _compared(sampled: PairedSamples, policy: Policy, explain: bool) -> list[Assessment]:
+def _compared(
+    pair: Pair, sampled: PairedSamples, policy: Policy, explain: bool
+) -> list[Assessment]:
     """Where both sides ran."""
     other_work = bool(sampled.other_work)
     every = gates(sampled.facts, sampled.case, policy.tolerance, other_work, policy.rival)
     judged = {name: gate for name, gate in every.items() if name != RUN_TIME or gate.speed}
     assessments = [
-        _assess_metric(sampled, judged[name], share * policy.alpha, policy.rival, explain)
+        _assess_metric(pair, sampled, judged[name], share * policy.alpha, policy, explain)
         for name, share in _shares_of_alpha(judged).items()
         if explain or judged[name].role != "info" or judged[name].rule.limits
     ]
@@ -154,48 +157,90 @@ def _ordinary_round_for(metric: str, sampled: PairedSamples) -> Assessment:
 
 
 def _assess_metric(
-    sampled: PairedSamples, gate: Gate, alpha: float, rival: bool, explain: bool
+    pair: Pair, sampled: PairedSamples, gate: Gate, alpha: float, policy: Policy, explain: bool
 ) -> Assessment:
     name, significance = gate.rule.name, Significance(alpha, sampled.paired)
     estimate, min_half_width = sampled.estimate(name), 0.0
     if name == LOSS:
         estimate, significance, min_half_width = _against_seeds(sampled, gate, estimate, alpha)
+    repeats = estimate.exact or min_half_width > 0  # so more launches would rule nothing out
+    if sampled.paired and not repeats and _has_a_say(gate, estimate):
+        estimate = replace(estimate, noise=pair.round_noise(name, sampled.metrics[name], alpha))
     judgement = judge_estimate(estimate, gate.better, gate.tolerance, significance, min_half_width)
-    result = _result(sampled, gate, judgement, rival)
+    as_measured = _checks(sampled, gate, judgement, policy.rival)
+    checks = [unconfirmed(c) if _may_be_luck(c[0], estimate, gate) else c for c in as_measured]
+    result = _result(sampled, gate, judgement, checks)
     if explain:
-        result = explained(result, sampled, judgement, rival)
-    may_be_luck = not estimate.exact and estimate.count < min_rounds_for_sign_test(alpha)
+        result = explained(result, sampled, judgement, policy.rival, policy.rule_out)
 
     def stands_out(errors: float) -> bool:
         return abs(estimate.difference) > errors * (estimate.error or 0)
 
+    would_fail = result.gate and checks != as_measured
+    would_fail |= gate.gates and judgement.may_be_luck and judgement.worsening > 0
     looks_worse = judgement.worsening > gate.tolerance or result.verdict == "regression"
     is_pursued = gate.role == "focus"
     if gate.role == "guard" and name != LOSS:
         is_pursued = looks_worse = looks_worse and stands_out(_GUARD_ERRORS)
-    lacks_interval = is_pursued and gate.gates and estimate.count < MIN_LAUNCHES
-    needs_confirmation = (lacks_interval and not estimate.exact) or (may_be_luck and result.fails())
-    undecided = needs_confirmation or _is_undecided(
-        result, gate, judgement, rival, is_pursued, may_be_luck
+    # Even an improvement waits for the rounds that give the loss an interval.
+    lacks_rounds = is_pursued and gate.gates and estimate.error is None
+    needs_confirmation = not result.fails() and (lacks_rounds or (would_fail and estimate.is_early))
+    undecided = (
+        needs_confirmation
+        or (would_fail and not result.fails())
+        or _is_undecided(result, gate, judgement, policy, is_pursued)
     )
-    is_large = judgement.worsening > max(_PLAINLY_WORSE, gate.tolerance)
+    is_large = judgement.worsening > max(PLAINLY_WORSE, gate.tolerance)
     alarming = undecided and gate.gates and is_large and stands_out(_PLAIN_ERRORS)
-    return Assessment(result, undecided, looks_worse, needs_confirmation, alarming)
+    return Assessment(result, undecided, looks_worse or would_fail, needs_confirmation, alarming)
 
 
-def _result(sampled: PairedSamples, gate: Gate, judgement: Judgement, rival: bool) -> Result:
-    name, estimate, verdict = gate.rule.name, judgement.estimate, judgement.verdict
-    metric, min_speedup = sampled.metrics[name], sampled.case.min_speedup
+def _has_a_say(gate: Gate, estimate: Estimate) -> bool:
+    """Whether it is given the rounds that rule out luck. Others are reported as they stand."""
+    if gate.speed or gate.rule.limits or gate.role in ("focus", "twin"):
+        return True
+    is_better = estimate.difference > 0 if gate.better == "higher" else estimate.difference < 0
+    return gate.role == "guard" and not is_better
+
+
+def _checks(
+    sampled: PairedSamples, gate: Gate, judgement: Judgement, rival: bool
+) -> list[CheckedLimit]:
+    name, min_speedup = gate.rule.name, sampled.case.min_speedup
+    metric = sampled.metrics[name]
     checks = [
         check_limit(name, limit, metric.head, metric.unit, gate.better, judgement.significance)
         for limit in gate.rule.limits
     ]
     if gate.speed and rival and min_speedup is not None:
         checks.append(check_speedup(min_speedup, judgement, gate.better))
+    return checks
+
+
+def _may_be_luck(check: LimitCheck, estimate: Estimate, gate: Gate) -> bool:
+    """Whether luck could have put these rounds on their side of the bound."""
+    if not estimate.is_early:
+        return False
+    level = estimate.head
+    if check.kind == "min_speedup":
+        level = speed_ratio(estimate.change or 0.0, gate.better == "lower") or 0.0
+    if min(level, check.value) <= 0 or not estimate.noise or estimate.scatter is None:
+        return True
+    allowance = estimate.noise.early_allowance(estimate.scatter, estimate.count)
+    return abs(math.log(level / check.value)) <= allowance
+
+
+def _result(
+    sampled: PairedSamples, gate: Gate, judgement: Judgement, checks: Sequence[CheckedLimit]
+) -> Result:
+    name, estimate, verdict = gate.rule.name, judgement.estimate, judgement.verdict
+    metric = sampled.metrics[name]
     is_incomparable = sampled.other_work and gate.role != "focus" and name in (STEP_TIME, LOSS)
     if is_incomparable and verdict == "regression":
         verdict = "inconclusive"
     verdict, is_gate = with_checks(verdict, checks, gate.gates, gate.rule.gate is not False)
+    # A guard that lacks only the rounds to confirm it must keep the report from "unchanged".
+    is_doubted = gate.gates and judgement.may_be_luck and judgement.worsening > 0
     return Result(
         sampled.case.name,
         name,
@@ -212,7 +257,7 @@ def _result(sampled: PairedSamples, gate: Gate, judgement: Judgement, rival: boo
         limits=tuple(check for check, _ in checks),
         rounds=estimate.count,
         schedule=metric.schedule if sampled.paired else None,
-        role="focus" if checks and is_gate else gate.role,
+        role="focus" if is_doubted or (checks and is_gate) else gate.role,
         speed=gate.speed,
         steps=metric.steps,
         clock=metric.clock,
@@ -224,9 +269,8 @@ def _is_undecided(
     result: Result,
     gate: Gate,
     judgement: Judgement,
-    rival: bool,
+    policy: Policy,
     is_pursued: bool,
-    may_be_luck: bool,
 ) -> bool:
     """Whether another round is worth its time. Only a metric that `is_pursued` asks for rounds
     for the sake of its change; any may for a limit."""
@@ -234,18 +278,27 @@ def _is_undecided(
         states = {check.state for check in result.limits}
         if "broken" in states:
             return False
-        if "undecided" in states or rival:
+        if "undecided" in states or policy.rival:
             return "undecided" in states
     if not is_pursued:
         return False
     if judgement.estimate.rounding and not result.limits:  # no round adds a digit
-        noiseless = replace(judgement.estimate, error=0.0)
+        noiseless = replace(judgement.estimate, error=0.0, dof=1, noise=None)
         at_best = judge_estimate(noiseless, gate.better, gate.tolerance, judgement.significance)
-        if at_best.verdict == "inconclusive":
+        if at_best.verdict == "inconclusive" and not _is_nearer(at_best, result, policy):
             return False
+    if judgement.verdict != "regression" and result.leaves_open(policy.rule_out):
+        return True
     if judgement.verdict == "unchanged":  # not worse, but it may yet be shown better
         return judgement.worsening < -gate.tolerance
-    return judgement.verdict == "inconclusive" or may_be_luck
+    return judgement.verdict == "inconclusive"
+
+
+def _is_nearer(at_best: Judgement, result: Result, policy: Policy) -> bool:
+    """Whether more rounds could rule out what --rule-out asks for, and these have not."""
+    if policy.rule_out is None or at_best.worst is None:
+        return False
+    return at_best.worst <= policy.rule_out and result.leaves_open(policy.rule_out)
 
 
 def _against_seeds(

@@ -14,6 +14,7 @@ from trainpace.model.errors import TrainpaceError
 from trainpace.model.metric import (
     DATA_TIME,
     LOSS,
+    SPEEDS,
     SPEEDUP,
     STARTUP_TIME,
     STEP_TIME,
@@ -30,7 +31,7 @@ from trainpace.model.units import convert
 from trainpace.stats.digits import on_finest_clock, with_rounding
 from trainpace.stats.gates import SAME_WORK, MetricFacts, choose_speed
 from trainpace.stats.interleaving import steadying_may_hide_slowdown
-from trainpace.stats.interval import Estimate, paired, unpaired
+from trainpace.stats.interval import Estimate, RoundNoise, paired, unpaired
 from trainpace.stats.loss import (
     Curves,
     LossNoise,
@@ -39,6 +40,7 @@ from trainpace.stats.loss import (
     loss_noise,
     with_loss_from,
 )
+from trainpace.stats.luck import PastLuck, StepTimes, largest_gap, round_noise
 from trainpace.stats.scaling import TotalThroughput
 from trainpace.stats.summary import steady_mean
 
@@ -68,6 +70,19 @@ class Pair:
     def same_devices(self) -> bool:
         return self.world_sizes[0] == self.world_sizes[1]
 
+    def round_noise(self, name: str, metric: "MetricSamples", alpha: float) -> RoundNoise:
+        """What is known of the noise of a metric's rounds, which are judged at `alpha`."""
+        is_paired_by_step = metric.schedule == "turns" and name in SPEEDS
+        gap = largest_gap(declaration(name, metric.unit).kind, is_paired_by_step)
+        stored = STEP_TIME if name == UNSTEADIED_STEP_TIME else name, metric.schedule
+        if stored not in self._past_luck:
+            self._past_luck[stored] = PastLuck.of(self.past_rounds, *stored)
+        return round_noise(alpha, gap, metric.step_times, self._past_luck[stored])
+
+    @functools.cached_property
+    def _past_luck(self) -> dict[tuple[str, Schedule], PastLuck]:
+        return {}
+
 
 @dataclass(frozen=True)
 class MetricSamples:
@@ -83,6 +98,7 @@ class MetricSamples:
     base_rounding: float  # the largest `Series.rounding` of each side
     head_rounding: float
     spans: list[tuple[int, int]]  # of steps, for each round
+    step_times: list[StepTimes]  # of a speed, for each round in turns that has them
 
     @property
     def steps(self) -> tuple[int, int] | None:
@@ -277,11 +293,12 @@ def _joined(
 
 def _joined_metric(name: str, case: Case, parts: Sequence[MetricSamples]) -> MetricSamples:
     first = parts[0]
-    base, head, spans = [], [], []
+    base, head, spans, step_times = [], [], [], []
     for part in parts:
         base += _in_unit(part.base, part.unit, first.unit, name, case)
         head += _in_unit(part.head, part.unit, first.unit, name, case)
         spans += part.spans
+        step_times += part.step_times
     return replace(
         first,
         base=base,
@@ -289,6 +306,7 @@ def _joined_metric(name: str, case: Case, parts: Sequence[MetricSamples]) -> Met
         base_rounding=max([part.base_rounding for part in parts]),
         head_rounding=max([part.head_rounding for part in parts]),
         spans=spans,
+        step_times=step_times,
     )
 
 
@@ -319,7 +337,9 @@ def samples_of_runs(
             _in_unit([value], run.metrics[name].unit, first.unit, name, case)[0]
             for run, value in zip(bases + heads, aligned, strict=True)
         ]
-        span = _common_steps(bases + heads, name)
+        span, times = _common_steps(bases + heads, name), None
+        if name in SPEEDS and paired and bases[0].schedule == "turns":
+            times = StepTimes.of(first, heads[0].metrics[name])
         metrics[name] = MetricSamples(
             first.unit,
             first.better,
@@ -331,6 +351,7 @@ def samples_of_runs(
             base_rounding=max(run.metrics[name].rounding for run in bases),
             head_rounding=max(run.metrics[name].rounding for run in heads),
             spans=[span] if span else [],
+            step_times=[times] if times else [],
         )
     return PairedSamples(case, paired, base, head, metrics)
 

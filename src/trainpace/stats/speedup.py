@@ -13,10 +13,12 @@ from trainpace.stats.interval import (
     MIN_LAUNCHES,
     Estimate,
     Judgement,
+    RoundNoise,
     Significance,
     breaches,
     judge_estimate,
     min_rounds_for_sign_test,
+    unconfirmed,
     with_checks,
 )
 from trainpace.stats.judge import Assessment, Policy
@@ -83,8 +85,12 @@ def assess_speedup(
     # Bonferroni's correction: the change and each limit are separate chances of a false alarm.
     significance = Significance(policy.alpha / max(gates + len(rule.limits), 1), sequential=True)
     estimate = _change_in_speedup(base, of_small, of_large, significance)
+    min_rounds = min_rounds_for_sign_test(significance.alpha / 2)  # either case can have luck
+    if rule.gates:
+        estimate = replace(estimate, noise=RoundNoise(min_rounds))
     judgement = judge_estimate(estimate, "higher", tolerance, significance)
-    checks = after.limits(name, rule, significance)
+    as_measured = after.limits(name, rule, significance)
+    checks = [unconfirmed(check) if estimate.is_early else check for check in as_measured]
     limits = tuple(check for check, _ in checks)
     verdict, gate = with_checks(judgement.verdict, checks, gates, rule.gates)
     causes = breaches(limits) + ([_why_undecided(judgement)] if verdict == "inconclusive" else [])
@@ -108,20 +114,20 @@ def assess_speedup(
         role="focus" if gate else "info",
     )
 
-    # Luck in either case could pass for a change.
-    enough = min_rounds_for_sign_test(significance.alpha / 2) if result.fails() else MIN_LAUNCHES
-    unconfirmed = rule.gates and bool(gates or limits) and estimate.count < enough
+    may_be_luck = (gates and judgement.may_be_luck) or checks != list(as_measured)
+    enough = min_rounds if may_be_luck else MIN_LAUNCHES
+    lacks_rounds = rule.gates and bool(gates or limits) and estimate.count < enough
     states = {check.state for check in limits}
     is_open = "undecided" in states or (gates and judgement.verdict == "inconclusive")
-    undecided = unconfirmed or (gate and is_open and "broken" not in states)
+    undecided = lacks_rounds or (gate and is_open and "broken" not in states)
     looks_worse = gate and (judgement.worsening > tolerance or verdict == "regression")
     wants = False, False
-    if unconfirmed:
+    if lacks_rounds:
         wants = of_small.count < enough, of_large.count < enough
     elif undecided:  # a case is spared once its interval is under half as wide as the other's
         widths = [speed.half_width(significance) or 0 for speed in (of_small, of_large)]
         wants = 2 * widths[0] >= widths[1], 2 * widths[1] >= widths[0]
-    return SpeedupAssessment(Assessment(result, undecided, looks_worse, unconfirmed), wants)
+    return SpeedupAssessment(Assessment(result, undecided, looks_worse, lacks_rounds), wants)
 
 
 def _change_in_speedup(
@@ -143,6 +149,8 @@ def _why_undecided(judgement: Judgement) -> str:
         return f"no interval from under {MIN_LAUNCHES} launches per side"
     if judgement.verdict != "inconclusive":
         return "the estimate is past its limit, but the interval is not"
+    if judgement.may_be_luck:
+        return f"{judgement.estimate.count} rounds show it, but they could still be a run of luck"
     return f"a fall beyond {format_change(judgement.worst)[1:]} is ruled out"
 
 

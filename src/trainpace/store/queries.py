@@ -10,7 +10,8 @@ from typing import Any
 import sqlalchemy as sa
 
 from trainpace.model.history import Annotations, ListedRun, Mark, StoredPoint, mark_of, short_id
-from trainpace.model.round import StoredReport
+from trainpace.model.round import Round, StoredReport
+from trainpace.model.secrets import redact
 from trainpace.store import rows, schema
 from trainpace.store.database import Database, in_batches
 from trainpace.store.names import MachineNames, NameFilter, admits, read_annotations
@@ -125,6 +126,34 @@ class Queries:
         candidates = self._database.rows(query.limit(count + len(excluded)))
         ids = [id for id, uid in candidates if uid not in excluded][:count]
         return sorted(self.whole(ids), key=lambda stored: stored.context.time)[::-1]
+
+    def recent_rounds(
+        self, case: str, machine: str, count: int, former_name: str, sides: Collection[str] = ()
+    ) -> list[Round]:
+        """The newest that the case ran in, oldest first, less their excluded runs.
+
+        With `sides`, only rounds that had no side but these.
+        """
+        table = schema.rounds
+        query = sa.select(table.c.id, table.c.uid).distinct().order_by(table.c.id.desc())
+        query = query.select_from(
+            runs.join(round_runs).join(table, table.c.uid == round_runs.c.round_uid)
+        )
+        query = query.where(self._of_cases([case]), self._machines.ran_on(machine, former_name))
+        if sides:
+            query = query.where(runs.c.details["side"].as_string().in_(map(storable, sides)))
+        uids = [row.uid for row in self._database.rows(query.limit(count))]
+        ids = self._column(sa.select(round_runs.c.run_id).where(round_runs.c.round_uid.in_(uids)))
+        by_round = defaultdict(list)
+        for stored in self.whole(ids):
+            if stored.uid not in self.annotations.excluded:
+                by_round[stored.context.round].append(stored.run)
+        records = self._database.rows(sa.select(table).where(table.c.uid.in_(uids)).order_by("id"))
+        return [
+            rows.round_of(redact(row.record), by_round[row.uid])
+            for row in records
+            if not sides or all(run.side in sides for run in by_round[row.uid])
+        ]
 
     def points(self, case: NameFilter = None, everything: bool = False) -> list[StoredPoint]:
         """Oldest first, with what was said of each. Only the main line's, without `everything`."""
