@@ -2,7 +2,7 @@
 
 import pytest
 from scipy.stats import binom
-from support.simulation import NOISES, simulate
+from support.simulation import NOISES, QUIET, TURN_NOISES, simulate, simulate_turns
 
 
 def most_alarms(reports):
@@ -28,3 +28,13 @@ def test_identical_code_is_rarely_blamed(cases, reports):
 def test_twice_the_tolerance_is_caught(noise, cases, reports, rounds):
     found = [simulate(noise, cases, 0.04, rounds, seed)[0].results[0] for seed in range(reports)]
     assert sum(result.verdict == "regression" for result in found) >= 0.95 * reports
+
+
+def test_identical_code_in_turns_is_rarely_blamed():
+    noises = [noise for name, noise in TURN_NOISES.items() if name != "luck ±15%"]
+    verdicts = [
+        simulate_turns(noise, 1, 0, (3, 5, 8)[seed % 3], seed, past).verdict
+        for noise in noises
+        for seed, past in enumerate([None] * 18 + [QUIET] * 3)
+    ]
+    assert verdicts.count("regression") <= most_alarms(len(verdicts))

@@ -4,7 +4,7 @@ import json
 
 import numpy as np
 import pytest
-from support.losses import curve, loss_result, share_blamed
+from support.losses import curve, is_blamed, loss_result, share_blamed
 from support.project import result
 
 from trainpace import compare_revisions
@@ -106,10 +106,14 @@ def test_stored_runs_make_a_small_worsening_certain_sooner():
     def caught(stored):
         chance = np.random.default_rng(2)
         return sum(
-            loss_result(
-                noisy(chance, 3), noisy(chance, 3, 3.035), noisy(chance, 25)[:stored], paired=True
-            ).verdict
-            == "regression"
+            is_blamed(
+                loss_result(
+                    noisy(chance, 3),
+                    noisy(chance, 3, 3.035),
+                    noisy(chance, 25)[:stored],
+                    paired=True,
+                )
+            )
             for _ in range(100)
         )
 

@@ -1,5 +1,6 @@
 """What a command leaves in the store: its rounds, and the report as it was given."""
 
+import itertools
 import random
 from dataclasses import replace
 
@@ -93,3 +94,21 @@ def test_planning_finds_mistakes_and_writes_nothing(project):
     with pytest.raises(TrainpaceError, match="no case's name contains b"):
         plan_comparison("HEAD", None, project.options(keywords=["b"]))
     assert not (project / ".trainpace").exists()
+
+
+def test_commands_learn_of_luck_only_from_their_own_rounds(project):
+    def compare(commands, script):
+        options = project.options(pool=ScriptedExecutor(script), budget=30, tolerance=0.5)
+        return result(compare_commands(commands, options), "host_memory")
+
+    def on_two_levels(job, now):
+        return {"step_time": 1, "host_memory": next(sizes) if job.side == "b" else 2}
+
+    def doubled(job, now):
+        return {"step_time": 1, "host_memory": 1 if job.side == "a" else 2}
+
+    sizes = itertools.cycle([1, 4])
+    compare(["a", "b"], on_two_levels)
+    other, same = compare(["a", "c"], doubled), compare(["a", "b"], doubled)
+    assert (other.verdict, same.verdict) == ("regression", "regression")
+    assert other.rounds <= 3 < same.rounds

@@ -161,11 +161,13 @@ def _assess_metric(
 ) -> Assessment:
     name, significance = gate.rule.name, Significance(alpha, sampled.paired)
     estimate, min_half_width = sampled.estimate(name), 0.0
+    metric, repeats = sampled.metrics[name], estimate.exact  # so more launches rule nothing out
     if name == LOSS:
         estimate, significance, min_half_width = _against_seeds(sampled, gate, estimate, alpha)
-    repeats = estimate.exact or min_half_width > 0  # so more launches would rule nothing out
+        is_constant = len({*metric.base}) == len({*metric.head}) == 1
+        repeats = estimate.error is not None and (is_constant or min_half_width > 0)
     if sampled.paired and not repeats and _has_a_say(gate, estimate):
-        estimate = replace(estimate, noise=pair.round_noise(name, sampled.metrics[name], alpha))
+        estimate = replace(estimate, noise=pair.round_noise(name, metric, alpha))
     judgement = judge_estimate(estimate, gate.better, gate.tolerance, significance, min_half_width)
     as_measured = _checks(sampled, gate, judgement, policy.rival)
     checks = [unconfirmed(c) if _may_be_luck(c[0], estimate, gate) else c for c in as_measured]
