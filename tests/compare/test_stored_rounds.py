@@ -98,7 +98,7 @@ def test_planning_finds_mistakes_and_writes_nothing(project):
 
 def test_commands_learn_of_luck_only_from_their_own_rounds(project):
     def compare(commands, script):
-        options = project.options(pool=ScriptedExecutor(script), budget=30, tolerance=0.5)
+        options = project.options(pool=ScriptedExecutor(script), budget=30, machine="scripted")
         return result(compare_commands(commands, options), "host_memory")
 
     def on_two_levels(job, now):
