@@ -40,7 +40,10 @@ def logs(project):
 def test_falling_throughput_is_worse_and_falling_latency_better():
     rules = [Metric("latency", better="lower")]
     report = compare(
-        {"throughput": 100, "latency": 9}, {"throughput": 80, "latency": 7}, rules=rules
+        {"throughput": 100, "latency": 9},
+        {"throughput": 80, "latency": 7},
+        rules=rules,
+        settle_all=True,
     )
     assert {r.metric: r.verdict for r in report.results} == {
         "throughput": "regression",
@@ -272,6 +275,6 @@ def test_the_paddleseg_logs(project, shared_data):
 
 
 def test_an_accepted_rise_in_memory_is_not_headed_unchanged():
-    report = compare({"step_time": 1, "memory": 5}, {"step_time": 1, "memory": 9})
+    report = compare({"step_time": 1, "memory": 5}, {"step_time": 1, "memory": 9}, accept=["a"])
     accepted = make_report(report.results, [], accept=["a"])
     assert render(accepted).page().headline.startswith("✓ accepted: memory of a is 80.0% worse")

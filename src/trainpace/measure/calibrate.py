@@ -9,11 +9,11 @@ from dataclasses import replace
 
 from trainpace.execute.host import cpu_governors
 from trainpace.execute.job import Executor
+from trainpace.measure.budget import BUDGET_PER_CASE
 from trainpace.measure.checkouts import Checkouts
 from trainpace.measure.comparison import CaseComparison, Matchup
 from trainpace.measure.interleaving import Interleaving
 from trainpace.measure.loop import measure
-from trainpace.measure.scheduler import BUDGET_PER_CASE
 from trainpace.measure.session import open_session
 from trainpace.measure.task import Checkout, Recorder, RoundRequest, Scheduler, Task, Variant
 from trainpace.model.case import Case

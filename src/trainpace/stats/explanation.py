@@ -56,8 +56,6 @@ def explained(
     if result.verdict == "inconclusive" or is_left_open:
         why, seconds_to_settle = _why_undecided(result, sampled, judgement, rule_out)
         causes.append(why)
-    elif judgement.may_be_luck and result.role == "focus":
-        causes.append(_what_is_known(judgement))
     caveats = tuple(_caveats(sampled)) if result.speed and not rival else ()
     is_slowdown = result.speed and result.verdict == "regression"
     return replace(

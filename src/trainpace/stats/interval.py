@@ -4,9 +4,10 @@ Rounds get Student's paired t interval on log ratios. Launches in no known order
 the Welch–Satterthwaite degrees of freedom:
 https://itl.nist.gov/div898/software/dataplot/refman2/auxillar/welchsat.htm
 
-For rounds in turns the variance is moderated by a prior, as in Smyth's moderated t. The prior may
-be wrong, so it never shows a change by itself: the end of the interval that is nearer to no change
-stops at zero until the rounds alone have ruled out luck.
+For rounds in turns the variance is moderated by a prior, as in Smyth's moderated t:
+https://rdrr.io/bioc/limma/man/squeezeVar.html
+The prior may be wrong, so it never shows a change by itself: the end of the interval that is nearer
+to no change stops at zero until the rounds alone have ruled out luck.
 """
 
 import functools
@@ -304,7 +305,7 @@ def judge_estimate(
         verdict = "improvement"
     elif worst <= tolerance:
         verdict = "unchanged"
-    if verdict == "unchanged" and estimate.error is None:
+    if verdict == "unchanged" and (estimate.error is None or (may_be_luck and estimate.is_early)):
         verdict = "inconclusive"
     low, high = map(estimate.as_change, ends)
     return Judgement(
