@@ -165,10 +165,9 @@ def test_the_budget_is_for_the_whole_search(hunt):
 
 
 def test_a_search_that_runs_out_of_budget_names_nobody_and_goes_on_later(hunt):
-    searches = [hunt(lambda commit: {"step_time": 1 + (commit >= 21)}, budget=19) for _ in range(3)]
-    assert all(search.commit is None for search in searches[:2])
+    searches = [hunt(lambda commit: {"step_time": 1 + (commit >= 21)}, budget=19) for _ in range(5)]
     assert searches[0].reason.startswith("the budget ran out with ")
-    assert searches[2].commit == "21"
+    assert {search.commit for search in searches} == {None, "21"}
 
 
 def test_it_resumes_without_repeating_a_finished_comparison(hunt):

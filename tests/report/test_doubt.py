@@ -33,6 +33,12 @@ def test_a_guard_that_looks_far_worse_does_not_hide_behind_an_unchanged_speed():
     assert headline(report).startswith("! warning: host_memory of a looks 46.0% worse")
 
 
+def test_an_accepted_regression_leads_though_the_speed_was_left_undecided():
+    memory = replace(timed("a"), metric="memory", speed=False)
+    report = make_report([WIDE, memory], [], accept=["a"])
+    assert headline(report).startswith("✓ accepted: memory of a is 12.0% worse")
+
+
 def test_it_follows_another_cases_regression():
     page = render(comparison(timed("b"), DOUBT)).page()
     assert page.findings == [f"also: {WARNING.partition(';')[0]}"]

@@ -9,7 +9,6 @@ from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from trainpace.measure.budget import BUDGET_PER_CASE as BUDGET_PER_CASE
 from trainpace.measure.budget import Budget
 from trainpace.measure.comparison import CaseComparison, Matchup
 from trainpace.measure.interleaving import Interleaving
@@ -355,7 +354,8 @@ class BudgetScheduler(Scheduler[CaseComparison]):
             return results
         if why is None:
             if task.measure_to and not counted(task.rounds):
-                return self._before_running_on(task, head)
+                results = self._before_running_on(task, head)
+            results = [_with_time_to_run_on(result, task) for result in results]
             return _with_trouble(results, task.rounds[-1].trouble)
         # Too few rounds for an interval, or for a regression to be more than luck.
         if not results or task.starting or any(item.needs_confirmation for item in assessments):
@@ -395,6 +395,16 @@ def _samples(task: CaseComparison) -> int:
     in_turns = task.has_turns or task.interleaving.plan
     rounds = (round for round in counted(task.rounds) if not round.ran_on)
     return sum(round.schedule == "turns" or not in_turns for round in rounds)
+
+
+def _with_time_to_run_on(result: Result, task: CaseComparison) -> Result:
+    """Under a larger budget, a round that ran on until its time was up would take longer too."""
+    ran_on = next((round for round in task.rounds if round.ran_on), None)
+    if not (result.seconds_to_settle and ran_on and any(run.stop for run in ran_on.runs)):
+        return result
+    own_rounds = task.seconds - ran_on.seconds + result.seconds_to_settle
+    whole = own_rounds / (1 - (_RUN_ON_SHARE if task.measure_to else _UNDECIDED_RUN_ON_SHARE))
+    return replace(result, seconds_to_settle=max(result.seconds_to_settle, whole - task.seconds))
 
 
 def _with_trouble(results: list[Result], trouble: str | None) -> list[Result]:

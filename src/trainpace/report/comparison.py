@@ -125,7 +125,7 @@ def headline(report: Report) -> str:
         opening = "! warning, inconclusive" if verdict == "inconclusive" else "! warning"
         opening = f"✗ {verdict}" if leading.fails() else opening
         parts += _settling(report, leading)
-    elif verdict in ("unchanged", "improvement"):
+    elif verdict in ("unchanged", "improvement") or (leading and leading.accepted):
         # What is worse but has no say in the verdict must not read as unchanged.
         if leading and leading.accepted:
             opening, parts = "✓ accepted", [f"{finding(leading)}, as intended"]
@@ -232,8 +232,8 @@ def _leading_result(report: Report) -> Result | None:
         if bad:
             return min(bad, key=lambda r: (not report.fails(r), not r.is_alarming, report.rank(r)))
     deciding = [result for result in report.results if result.counts and result.verdict == verdict]
-    if verdict in ("failed", "regression", "inconclusive"):
-        return min(deciding, key=Result.rank, default=None)
+    if deciding and verdict in ("failed", "regression", "inconclusive"):
+        return min(deciding, key=Result.rank)
     accepted = [r for r in report.results if r.accepted and r.verdict == "regression"]
     if accepted or verdict != "improvement":
         return min(accepted, key=Result.rank, default=None)
