@@ -73,8 +73,10 @@ def watched(arguments: str = "") -> tuple[Run, dict]:
         # With a duration that it does not reach, the job is not cut short once it is steady.
         suite = f'[benchmark.job]\ncommand = {json.dumps(command)}\nduration = "20m"\n'
         Path(folder, "trainpace.toml").write_text(suite)
-        execute(trainpace("run"), folder)
+        execute(trainpace("run"), folder, (0, 1))
         (stored,) = Store(Location.of(f"{folder}/store")).entries()
+        if stored.run.status != "ok":
+            raise Unmeasured(stored.run.failure_text)
         return stored.run, json.loads(Path(folder, "facts").read_text())
 
 
