@@ -26,5 +26,5 @@ def test_the_demo_catches_its_slowdown_and_clears_the_other_change(tmp_path):
 def test_each_commit_of_the_demo_changes_the_script(tmp_path):
     repository = demo.DemoRepository(tmp_path)
     slower, harmless = map(repository.diff, repository.changes)
-    assert "+    logits = " in harmless
+    assert "+        logits = " in harmless
     assert "w.grad" in slower

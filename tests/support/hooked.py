@@ -6,6 +6,7 @@ import socket
 import subprocess
 import sys
 import tempfile
+import textwrap
 import threading
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -88,3 +89,29 @@ def run_hooked(script, folder, command=(sys.executable,), turn=None, env=None):
     text = (folder / "output").read_text()
     assert job.returncode == 0, text
     return text, processes
+
+
+# The hooks' own core under a framework that costs no import. `update(loss)` ends an update.
+TOY = """
+import os, sys, time
+from trainpace.hooks.loop import Framework, guarded, loop
+
+class Toy(Framework):
+    name, losses = "toy", []
+    def take_losses(self, has_waited):
+        losses, self.losses = self.losses, []
+        return losses
+
+toy = Toy()
+
+@guarded
+def update(loss=1.0, samples=8):
+    if loop.claim(toy):
+        toy.losses.append((loop.step + 1, float(loss)))
+        loop.add_samples(samples)
+        loop.end_step()
+"""
+
+
+def toy(script):
+    return TOY + textwrap.dedent(script)

@@ -9,7 +9,7 @@ import numpy as np
 from trainpace.execute.job import Job
 from trainpace.model.machine import Machine
 from trainpace.model.metric import STANDARD, declaration
-from trainpace.model.round import JobTraits, TurnPlan, TurnRound
+from trainpace.model.round import JobTraits, TurnPlan, TurnRequest, TurnRound
 from trainpace.model.run import Run, Series
 
 # Given the job and the seconds that have passed: a whole run, or each metric's value.
@@ -41,6 +41,7 @@ class ScriptedExecutor:
     ) -> None:
         """Turns need both `habits` and `turns`."""
         self._script, self._seconds, self._habits, self._turns = script, seconds, habits, turns
+        self.opens: Callable[[Sequence[Job], TurnRequest], TurnRound] | None = None
         self.plans: list[TurnPlan] = []
         self.now = 0.0
         self.jobs: list[Job] = []
@@ -65,6 +66,15 @@ class ScriptedExecutor:
         played = self._turns(jobs, plan)
         self.now += played.seconds
         return played
+
+    def open_turns(self, jobs: Sequence[Job], request: TurnRequest) -> TurnRound:
+        """No hook fires, unless `opens` is set."""
+        if self.opens:
+            played = self.opens(jobs, request)
+            self.now += played.seconds
+            return played
+        run, traits = self.observe(jobs[0])
+        return TurnRound(run.seconds, alone=(replace(run, side=jobs[0].side), traits))
 
     def machine(self) -> Machine:
         return Machine(label="scripted")

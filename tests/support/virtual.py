@@ -23,8 +23,14 @@ def steps_of(seconds, count=10**6, line=lambda step: "", startup=1.0):
     return script
 
 
+class LogSteps(LiveLog):
+    """The steps of a job in which no hook fires."""
+
+    scale, numbered_records = None, 0
+
+
 def launch(job, script, busy=True):
-    log, now, stop, timed_out = LiveLog(tuple(job.case.metrics.values())), 0.0, None, False
+    log, now, stop, timed_out = LogSteps(tuple(job.case.metrics.values())), 0.0, None, False
     rule = StopRule(job, log, lambda: now if busy else 0.0)
     for seconds, line in script():
         due = now + seconds

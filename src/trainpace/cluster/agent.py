@@ -24,6 +24,7 @@ from trainpace.cluster.mirror import Entries, Mirror, adapt_venv
 from trainpace.execute import host
 from trainpace.execute.environment import free_ports, site_environment
 from trainpace.execute.gpu import VISIBLE_DEVICES, Gpus
+from trainpace.execute.hook_server import HookMessage, HookServer
 from trainpace.execute.processes import LocalProcesses, NodeSamples, Output
 from trainpace.model.case import Command
 from trainpace.model.errors import TrainpaceError
@@ -132,11 +133,12 @@ class Agent:
         python = host.python_of(command, self._site.folder, env)
         return host.describe_software(python, env) if python else {}
 
-    def start(self, ranks: list[tuple[int, Command, dict[str, str]]]) -> None:
+    def start(self, ranks: list[tuple[int, Command, dict[str, str]]], hooks: bool) -> None:
         """Events follow, until each rank has had its exit."""
         self.close()
         commands = {rank: (command, self._environment(env)) for rank, command, env in ranks}
-        self._job = LocalProcesses(self._site.folder, [commands], self._gpus)
+        server = HookServer(takes_turns=False) if hooks else None
+        self._job = LocalProcesses(self._site.folder, [commands], self._gpus, server)
         self._ticked_at = 0.0
 
     def stop(self) -> None:
@@ -161,6 +163,8 @@ class Agent:
             if isinstance(event, Output):
                 text = base64.b64encode(event.data).decode()
                 self._send({"is": "output", **event._asdict(), "data": text})
+            elif isinstance(event, HookMessage):
+                self._send({"is": "hook", "at": job.now(), "message": event})
             else:
                 self._send({"is": "exit", "at": job.now(), "exit": event})
         if job.is_running and job.now() >= self._ticked_at + _TICK:

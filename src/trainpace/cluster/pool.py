@@ -16,13 +16,14 @@ from pathlib import Path
 from trainpace.cluster.connection import PARTING, Agents, Message
 from trainpace.cluster.file_sync import Delivered, FileSync
 from trainpace.execute.environment import LOOPBACK, NodeInfo, compile_caches, rank_commands
+from trainpace.execute.hook_server import HookMessage
 from trainpace.execute.job import Executor, Job, NodeLost, Unplaceable, WorkerThreads
-from trainpace.execute.processes import Event, Exit, NodeSamples, Output
+from trainpace.execute.processes import Event, Exit, NodeCommands, NodeSamples, Output
 from trainpace.execute.running import RunningJob
-from trainpace.model.case import Case, Command
+from trainpace.model.case import Case
 from trainpace.model.errors import TrainpaceError
 from trainpace.model.machine import Machine
-from trainpace.model.round import JobTraits, TurnPlan, TurnRound
+from trainpace.model.round import JobTraits, TurnPlan, TurnRequest, TurnRound
 from trainpace.model.run import Run
 from trainpace.model.units import format_duration, parse_duration
 
@@ -223,6 +224,9 @@ class ClusterExecutor:
     def take_turns(self, jobs: Sequence[Job], plan: TurnPlan) -> TurnRound:
         return TurnRound(0.0, trouble=_NO_TURNS)
 
+    def open_turns(self, jobs: Sequence[Job], request: TurnRequest) -> TurnRound:
+        return TurnRound(0.0, trouble=_NO_TURNS)
+
     def machine(self) -> Machine:
         return self._machines[0]
 
@@ -249,7 +253,7 @@ class ClusterExecutor:
             node = NodeInfo(number, place["output"], port, master_port, has_threads, address)
             caches = job.caches and Path(place["scratch"], f"caches-{job.caches.name}")
             commands.append(rank_commands(job, node, compile_caches(caches)))
-        return RemoteProcesses(self._agents, commands)
+        return RemoteProcesses(self._agents, commands, job.has_hooks)
 
     def _warnings(self, job: Job, files: Delivered, run: Run) -> Iterator[str]:
         count = job.case.nodes
@@ -269,16 +273,17 @@ class ClusterExecutor:
 class RemoteProcesses:
     """A job's `Processes` on a cluster. Its clock is the latest time that any node has sent."""
 
-    def __init__(
-        self, agents: Agents, commands: Sequence[Mapping[int, tuple[Command, Mapping[str, str]]]]
-    ) -> None:
+    def __init__(self, agents: Agents, commands: Sequence[NodeCommands], hooks: bool) -> None:
         """Starts the ranks. `commands` has those of each node, with their variables."""
         self._agents, self._nodes = agents, range(len(commands))
         self._running = {rank: node for node in self._nodes for rank in commands[node]}
         self._now = 0.0
         self._was_killed = False
         requests = {
-            node: {"ranks": [(rank, *commands[node][rank]) for rank in commands[node]]}
+            node: {
+                "ranks": [(rank, *commands[node][rank]) for rank in commands[node]],
+                "hooks": hooks,
+            }
             for node in self._nodes
         }
         agents.ask_each("start", requests)
@@ -294,6 +299,8 @@ class RemoteProcesses:
             if message["is"] == "output":
                 data = base64.b64decode(message["data"])
                 events.append(Output(message["rank"], data, message["at"], message["is_late"]))
+            elif message["is"] == "hook":
+                events.append(HookMessage(*message["message"]))
             elif message["is"] == "exit":
                 events.append(end := Exit(*message["exit"]))
                 del self._running[end.rank]

@@ -11,6 +11,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+from trainpace.execute.hook_server import HOOK_VARIABLES
 from trainpace.execute.job import Job
 from trainpace.model.case import Case, Command, fill, fill_command
 from trainpace.model.machine import RunEnvironment
@@ -23,7 +24,7 @@ _PORTS = range(20000, 29000)
 
 _BOOTSTRAP = Path(__file__).with_name("bootstrap")
 # A git hook that calls trainpace has these pointing at the user's checkout.
-_DROPPED = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "TRAINPACE_TREES")
+_DROPPED = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "TRAINPACE_TREES", *HOOK_VARIABLES)
 _CACHES = {
     "TORCHINDUCTOR_CACHE_DIR": "inductor",
     "TRITON_CACHE_DIR": "triton",

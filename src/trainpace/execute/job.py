@@ -57,8 +57,8 @@ class WorkerThreads:
 
 
 if TYPE_CHECKING:  # these need NumPy, which a node may lack
-    from trainpace.model.round import JobTraits, TurnPlan, TurnRound
-    from trainpace.model.run import Run
+    from trainpace.model.round import JobTraits, TurnPlan, TurnRequest, TurnRound
+    from trainpace.model.run import Run, StepScale
 
 NOT_FOUND = 127  # a shell's exit code for a command that it cannot find
 
@@ -83,6 +83,15 @@ class Job:
     reads_steps: bool = True
     # Undoes what the job has written, before it is started again after Ctrl-Z.
     reset: Callable[[], None] = field(default=lambda: None, compare=False)
+    # Its run joins a history, so it runs as far as its log alone would have needed, and keeps any
+    # step that the log numbers.
+    for_history: bool = False
+    seconds: float | None = None  # after which a few steady steps are enough, to keep the budget
+    scale: StepScale | None = None  # of its hooks' steps, in place of what its log would show
+
+    @property
+    def has_hooks(self) -> bool:
+        return self.case.hooks and self.reads_steps
 
 
 class Executor(Protocol):
@@ -99,6 +108,12 @@ class Executor(Protocol):
 
     def take_turns(self, jobs: Sequence[Job], plan: TurnPlan) -> TurnRound:
         """Keep all the jobs alive, and let one run at a time."""
+
+    def open_turns(self, jobs: Sequence[Job], request: TurnRequest) -> TurnRound:
+        """Start the jobs one by one, and go over to turns if their hooks show that to be sound.
+
+        The first job that cannot take turns goes on as an ordinary launch, `TurnRound.alone`.
+        """
 
     def machine(self) -> Machine:
         """The hardware that the jobs get."""

@@ -11,15 +11,17 @@ from trainpace.execute import host
 from trainpace.execute.cleanup import Suspended, noticing_suspension
 from trainpace.execute.environment import ranks_on_node, site_environment
 from trainpace.execute.gpu import Gpus
+from trainpace.execute.hooked_turns import HookedRound
 from trainpace.execute.job import Executor, Job, WorkerThreads
 from trainpace.execute.logfile import LogFile
 from trainpace.execute.processes import ProcessTree
 from trainpace.execute.running import LocalJob
-from trainpace.execute.turns import TraitSampler, take_turns
+from trainpace.execute.traits import TraitSampler
+from trainpace.execute.turns import take_turns
 from trainpace.model.case import Case, Command
 from trainpace.model.errors import TrainpaceError
 from trainpace.model.machine import Machine, RunEnvironment
-from trainpace.model.round import JobTraits, TurnPlan, TurnRound
+from trainpace.model.round import JobTraits, TurnPlan, TurnRequest, TurnRound
 from trainpace.model.run import Run
 from trainpace.model.secrets import remember
 
@@ -46,7 +48,7 @@ class LocalPool:
 
     @contextlib.contextmanager
     def lease(self, nodes: int, devices: int, case: Case) -> Iterator[Executor]:
-        yield self.executor.for_case(case, nodes, devices)
+        yield self.executor.for_case(case)
 
     def interrupt(self) -> None:
         """Nothing to do: an exception in the main thread ends the launch that it is in."""
@@ -60,33 +62,40 @@ class LocalExecutor:
         self._logs, self._label = logs.resolve(), label
         self._gpus = Gpus()
         self._software: dict[str, Mapping[str, str]] = {}
-        self._starts_ranks = False
 
-    def for_case(self, case: Case, nodes: int, devices: int) -> Self:
-        """For launches like this case's, with up to so many nodes and devices."""
+    def for_case(self, case: Case) -> Self:
+        """For launches like this case's."""
         _require_fit(case, self._gpus)
         executor = copy.copy(self)
         executor._gpus = self._gpus.for_case(case)
-        executor._starts_ranks = nodes > 1 or (devices > 1 and not case.own_launcher)
         return executor
 
     def launch(self, job: Job) -> Run:
         return _undisturbed([job], lambda check: self._launch(job, check, observe=False))[0]
 
     def observe(self, job: Job) -> tuple[Run, JobTraits | None]:
-        observe = _process_count(job.case) == 1
-        return _undisturbed([job], lambda check: self._launch(job, check, observe))
+        return _undisturbed([job], lambda check: self._launch(job, check, observe=True))
 
     def why_no_turns(self) -> str | None:
-        if self._starts_ranks:
-            return "its ranks are separate processes, which a pause would catch at different steps"
         if not host.threads_are_visible():
             return "this system lacks Linux's scheduler statistics"
         return None
 
     def take_turns(self, jobs: Sequence[Job], plan: TurnPlan) -> TurnRound:
         logs, gpus = self._logs, self._gpus
-        return _undisturbed(jobs, lambda check: take_turns(jobs, plan, logs, gpus, check))
+        if not plan.by_hooks:
+            return _undisturbed(jobs, lambda check: take_turns(jobs, plan, logs, gpus, check))
+        turns = _undisturbed(jobs, lambda check: HookedRound(jobs, logs, gpus, check).follow(plan))
+        return replace(turns, runs=tuple(_with_warning(jobs[0], run) for run in turns.runs))
+
+    def open_turns(self, jobs: Sequence[Job], request: TurnRequest) -> TurnRound:
+        logs, gpus = self._logs, self._gpus
+        for job in jobs:
+            _require_fit(job.case, gpus)
+        turns = _undisturbed(jobs, lambda check: HookedRound(jobs, logs, gpus, check).open(request))
+        alone = turns.alone and (_with_warning(jobs[0], turns.alone[0]), turns.alone[1])
+        runs = tuple(_with_warning(jobs[0], run) for run in turns.runs)
+        return replace(turns, runs=runs, alone=alone)
 
     def machine(self) -> Machine:
         return host.describe_machine(self._gpus, self._label)
@@ -106,9 +115,11 @@ class LocalExecutor:
             sampler = TraitSampler(running, self._gpus, self._logs) if observe else None
             run = running.watch(sampler.sample if sampler else None)
             traits = sampler.traits() if sampler and run.status == "ok" else None
-        if job.case.nodes > 1:
-            run = replace(run, warnings=(*run.warnings, ONE_MACHINE))
-        return run, traits
+        return _with_warning(job, run), traits
+
+
+def _with_warning(job: Job, run: Run) -> Run:
+    return replace(run, warnings=(*run.warnings, ONE_MACHINE)) if job.case.nodes > 1 else run
 
 
 def run_to_end(command: Command, site: RunEnvironment, log: Path) -> int:

@@ -13,8 +13,8 @@ import numpy as np
 from trainpace.execute.job import NOT_FOUND
 from trainpace.model.case import Case
 from trainpace.model.errors import TrainpaceError
-from trainpace.model.metric import LOSS, RUN_TIME, STARTUP_TIME, STEP_TIME
-from trainpace.model.run import Run, Series, Status, Stop, Trace
+from trainpace.model.metric import LOSS, RUN_TIME, STARTUP_TIME, STEP_TIME, THROUGHPUT
+from trainpace.model.run import Run, Series, Status, StepScale, Stop, Trace
 from trainpace.model.secrets import redact
 from trainpace.model.units import format_duration
 from trainpace.stats.summary import Summarised, summarise
@@ -49,7 +49,7 @@ class OutOfDisk(TrainpaceError):
 def make_run(source: str, case: Case, trace: Trace, ending: ExitStatus | None = None) -> Run:
     """A log that was only read has no `ending`; what it says itself decides its status."""
     ending = ending or ExitStatus()
-    summary = summarise(trace, case.metrics, case.samples_per_step)
+    summary = summarise(trace, case.metrics, case.samples_per_step or trace.samples_per_step)
     has_steps = len(trace.steps) > 0
     run = Run(
         source,
@@ -62,6 +62,8 @@ def make_run(source: str, case: Case, trace: Trace, ending: ExitStatus | None = 
         stop=ending.stop,
         exit_code=ending.exit_code,
     )
+    if trace.scale:
+        run = _as_hooked(run, case, trace.scale)
     if failure := _failure(case, trace, ending):
         status, cause = failure
         run = replace(run, status=status, cause=redact(cause))
@@ -71,6 +73,23 @@ def make_run(source: str, case: Case, trace: Trace, ending: ExitStatus | None = 
         run = replace(run, status="failed", cause=_NO_STEPS, failure="no_steps")
     # Whoever reads a job's results from files may yet find that it failed.
     return replace(run, tail=redact(trace.tail)) if run.cause or not ending.reads_steps else run
+
+
+def _as_hooked(run: Run, case: Case, scale: StepScale) -> Run:
+    """With a basis on each series that does not mean what it would have without hooks."""
+    changed = {STARTUP_TIME}
+    rate = run.metrics.get(THROUGHPUT)
+    if rate and rate.origin == "derived" and not (case.samples_per_step and scale.is_logged):
+        changed.add(THROUGHPUT)
+    if not scale.is_logged:
+        changed |= {name for name, series in run.metrics.items() if series.origin == "clock"}
+        # The loss is on other steps, and the rest depends on how far the launch went.
+        changed |= {LOSS, *(run.metrics if run.stop else ())}
+    metrics = {
+        name: replace(series, basis="hook") if name in changed and series.basis == "log" else series
+        for name, series in run.metrics.items()
+    }
+    return replace(run, metrics=metrics, hooked=True, updates_per_step=scale.updates / scale.steps)
 
 
 def _failure(case: Case, trace: Trace, ending: ExitStatus) -> tuple[Status, str] | None:

@@ -22,6 +22,7 @@ import psutil
 
 from trainpace.execute import host
 from trainpace.execute.gpu import VISIBLE_DEVICES, GpuMonitor, Gpus
+from trainpace.execute.hook_server import HookMessage, HookServer
 from trainpace.execute.job import NOT_FOUND
 from trainpace.model.case import Command
 from trainpace.model.metric import GPU_MEMORY, GPU_UTILISATION, HOST_MEMORY
@@ -57,7 +58,7 @@ class Exit(NamedTuple):
     killed_for_memory: bool  # the kernel killed something for memory meanwhile
 
 
-Event = Output | Exit
+Event = Output | HookMessage | Exit
 
 
 class NodeSamples(NamedTuple):
@@ -93,20 +94,30 @@ NodeCommands = Mapping[int, tuple[Command, Mapping[str, str]]]
 class LocalProcesses:
     """A job's ranks on this machine, grouped into the nodes that they stand for."""
 
-    def __init__(self, folder: Path, nodes: Sequence[NodeCommands], gpus: Gpus | None) -> None:
-        """With no `gpus`, nothing is sampled, so that no thread disturbs the job."""
+    def __init__(
+        self,
+        folder: Path,
+        nodes: Sequence[NodeCommands],
+        gpus: Gpus,
+        hooks: HookServer | None,
+        keeps_sampling: bool = True,
+    ) -> None:
+        """It closes `hooks` when it is done. Unless it `keeps_sampling`, no thread disturbs the
+        job, and its memory is known only if `sample` is called."""
+        self.hooks = hooks
+        self._is_sampled = keeps_sampling
         self._trees: dict[int, ProcessTree] = {}
         self._events: list[Event] = []
         self._is_stopping = False
         self._paused_at: float | None = None
         self._oom_kills = host.oom_kills()
-        self._samplers = [self._sampler(node, gpus) for node in nodes] if gpus else []
+        self._samplers = [self._sampler(node, gpus) for node in nodes]
         self._start(folder, {rank: node[rank] for node in nodes for rank in node})
         self._zero = time.perf_counter()
         self._running = dict(self._trees)
         self._ranks = {tree.output: rank for rank, tree in self._trees.items()}
         self._list_sources()
-        for sampler in self._samplers:
+        for sampler in self._samplers if keeps_sampling else ():
             sampler.start()
 
     @property
@@ -118,16 +129,29 @@ class LocalProcesses:
         return (self._paused_at or time.perf_counter()) - self._zero
 
     def poll(self, seconds: float, gather: bool = False) -> list[Event]:
+        """Hooks time their own steps, so with `gather` they wake nobody."""
         if seconds > 0 and not self._events:
-            self._time_output(seconds, _MOST_PIECES if gather else 1)
+            sources = self._sources if gather else self.sources(with_hooks=True)
+            self._time_output(sources, seconds, _MOST_PIECES if gather else 1)
         if gather or not self._events:
             self._read_waiting()
         events, self._events = self._events, []
         return events
 
-    def sources(self) -> list[int]:
-        """Descriptors that become readable when `poll` has something to give."""
-        return self._sources
+    def sources(self, with_hooks: bool = False) -> list[int]:
+        """Descriptors that become readable when `poll` has output or an exit to give."""
+        return self._sources + self.hooks.sources() if with_hooks and self.hooks else self._sources
+
+    def stop_sampling(self) -> None:
+        """End the thread that samples memory, and forget what it found."""
+        for sampler in self._samplers:
+            sampler.stop()
+            sampler.forget()
+
+    def sample(self) -> None:
+        self._is_sampled = True
+        for sampler in self._samplers:
+            sampler.sample()
 
     def members(self) -> list[psutil.Process]:
         """Every process, each rank's oldest first."""
@@ -159,10 +183,12 @@ class LocalProcesses:
         self._is_stopping = True
         for tree in self._running.values():
             tree.end()
+        if self.hooks:  # a script that handles SIGTERM at the end of a step must get there
+            self.hooks.close()
 
     def finish(self) -> list[NodeSamples]:
         self.close()
-        return [sampler.samples() for sampler in self._samplers]
+        return [sampler.samples() for sampler in self._samplers if self._is_sampled]
 
     def close(self) -> None:
         """Kill whatever is left."""
@@ -170,6 +196,8 @@ class LocalProcesses:
             sampler.stop()
         for tree in self._trees.values():
             tree.close()
+        if self.hooks:
+            self.hooks.close()
 
     def _sampler(self, node: NodeCommands, gpus: Gpus) -> "_Sampler":
         visible = gpus.under(env.get(VISIBLE_DEVICES) for _, env in node.values())
@@ -180,7 +208,8 @@ class LocalProcesses:
 
         def start(rank: int) -> None:
             command, env = commands[rank]
-            self._trees[rank] = ProcessTree(command, folder, env)
+            hooked = self.hooks.variables(rank) if self.hooks else {}
+            self._trees[rank] = ProcessTree(command, folder, {**env, **hooked})
 
         try:
             with ThreadPoolExecutor(_MOST_STARTING) as threads:
@@ -189,14 +218,14 @@ class LocalProcesses:
             self.close()
             raise
 
-    def _time_output(self, seconds: float, most: int) -> None:
+    def _time_output(self, sources: list[int], seconds: float, most: int) -> None:
         """Take output for `seconds`, or until there are `most` pieces or anything else happens.
 
         This loop runs once per line, on caches that the job has emptied, where every call costs
         several times more than usual. So it only notes the time, and lines are parsed in batches.
         """
         pieces: list[tuple[int, bytes, float]] = []
-        ranks, sources = self._ranks, self._sources
+        ranks = self._ranks
         now = time.perf_counter()
         until = now + seconds
         try:
@@ -209,7 +238,7 @@ class LocalProcesses:
                         raise EOFError
                     pieces.append((rank, data, now := time.perf_counter()))
         except (KeyError, OSError, EOFError):
-            pass  # an exit or a closed output, which `_read_waiting` meets again
+            pass  # an exit, a closed output or a hook, which `_read_waiting` meets again
         for rank, data, at in pieces:
             self._events.append(Output(rank, data, at - self._zero, self._is_stopping))
 
@@ -219,6 +248,11 @@ class LocalProcesses:
                 if any(source in ready for source in tree.sources()):
                     self._read(rank, tree)
             self._list_sources()
+        self._read_hooks()
+
+    def _read_hooks(self) -> None:
+        if self.hooks:
+            self._events += self.hooks.read(self.now())
 
     def _list_sources(self) -> None:
         self._sources = [source for tree in self._running.values() for source in tree.sources()]
@@ -229,6 +263,7 @@ class LocalProcesses:
                 break
             self._events.append(Output(rank, data, self.now(), self._is_stopping))
         if data is None:
+            self._read_hooks()
             del self._running[rank]
             killed = host.oom_kills() > self._oom_kills
             self._events.append(
@@ -417,21 +452,28 @@ class _Sampler:
         warning = self._warning_with_memory if has_memory else self._warning_without_memory
         return NodeSamples(self._metrics, [warning] if warning else [])
 
+    def forget(self) -> None:
+        self._metrics.clear()
+
+    def sample(self) -> int:
+        """Gives the number of processes."""
+        members = [member for tree in self._trees() for member in tree.members()]
+        self._add(HOST_MEMORY, host.memory_in_use(members) or None)
+        gpu = self._monitor.sample({member.pid for member in members})
+        self._add(GPU_MEMORY, gpu.memory_mib)
+        self._add(GPU_UTILISATION, gpu.utilisation)
+        if gpu.warning and members:
+            if gpu.memory_mib is None:
+                self._warning_without_memory = gpu.warning
+            else:
+                self._warning_with_memory = gpu.warning
+        return len(members)
+
     def _run(self) -> None:
         wait, is_lone = _SHORTEST_INTERVAL, not self._has_gpus
         while not self._done.wait(wait):
             began = time.thread_time()
-            members = [member for tree in self._trees() for member in tree.members()]
-            self._add(HOST_MEMORY, host.memory_in_use(members) or None)
-            gpu = self._monitor.sample({member.pid for member in members})
-            self._add(GPU_MEMORY, gpu.memory_mib)
-            self._add(GPU_UTILISATION, gpu.utilisation)
-            if gpu.warning and members:
-                if gpu.memory_mib is None:
-                    self._warning_without_memory = gpu.warning
-                else:
-                    self._warning_with_memory = gpu.warning
-            is_lone &= len(members) <= 1
+            is_lone &= self.sample() <= 1
             wait = sampling_interval(time.thread_time() - began, self._now(), is_lone)
 
     def _add(self, metric: str, value: float | None) -> None:

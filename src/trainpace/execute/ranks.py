@@ -10,13 +10,15 @@ import math
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
 from trainpace.execute.environment import ranks_on_node
+from trainpace.execute.hook_server import HookMessage
+from trainpace.execute.hooked import RankHooks
 from trainpace.execute.job import Job
 from trainpace.execute.logfile import LogFile, log_stem
 from trainpace.execute.outcome import ExitStatus, make_run, until_step
@@ -63,6 +65,7 @@ class Rank:
     name: str  # as messages call it
     log: LiveLog
     file: LogFile
+    hooks: RankHooks = field(default_factory=RankHooks)
     exit: Exit | None = None
     # Where its last output and its exit came among all events, since nodes' clocks differ.
     output_order: int = 0
@@ -73,7 +76,7 @@ class Rank:
 
 
 class RankLogs:
-    """Keeps and reads the output of every rank of a job. It is a `StepSource`."""
+    """Keeps and reads the output of every rank of a job, and what their hooks send."""
 
     def __init__(self, job: Job, folder: Path, now: Callable[[], float]) -> None:
         case, stem = job.case, log_stem(job.case.name, job.side)
@@ -104,6 +107,10 @@ class RankLogs:
             else:
                 rank.longest_gap = max(rank.longest_gap, output.at - rank.last_record_at)
             rank.last_record_at = output.at
+
+    def add_hook_message(self, message: HookMessage) -> None:
+        rank = self._by_number[message.rank]
+        rank.hooks.take(message.process, message.body)
 
     def add_exit(self, event: Exit) -> Rank:
         rank = self._by_number[event.rank]
@@ -170,6 +177,12 @@ class RankLogs:
         return self.lead.log.snapshot()
 
 
+def _trainers(logs: RankLogs, traces: Mapping[Rank, Trace]) -> list[Rank]:
+    """Those whose steps hooks have timed, or else those that print them. The lead comes first."""
+    hooked = [rank for rank, trace in traces.items() if trace.scale]
+    return sorted(hooked, key=lambda rank: rank is not logs.lead) or logs.trainers()
+
+
 def lost_a_peer(trace: Trace) -> bool:
     """Whether a rank's last lines say that it failed for having lost another."""
     lines = [*([trace.crash.cause] if trace.crash else []), *trace.tail[-3:]]
@@ -182,7 +195,7 @@ def find_culprit(
     """The rank that failed first. `failed` has those whose exit was a failure."""
     # One that prints no steps cannot show that it got over an error, so its errors count only
     # when the launch has gone wrong.
-    suspects = logs.ranks if failed or timed_out else logs.trainers()
+    suspects = logs.ranks if failed or timed_out else _trainers(logs, traces)
 
     def order(rank: Rank) -> tuple[bool, int]:
         """A rank that raised an exception may be slow to exit, so its last output is its end."""
@@ -206,7 +219,9 @@ def merge_ranks(
 
     With `reads_labels`, the ranks under a command's own launcher are told apart by their lines.
     """
-    chief = culprit or logs.lead
+    trainers = _trainers(logs, traces) or [logs.lead]
+    lead = trainers[0] if traces[trainers[0]].scale else logs.lead
+    chief = culprit or lead
     chief.file.rename(logs.path)
     if len(logs.ranks) == 1 and nodes:
         traces = {chief: _with_samples(traces[chief], nodes[0])}
@@ -219,15 +234,14 @@ def merge_ranks(
     }
     run, timed = runs[chief], [chief]
     if len(logs.ranks) > 1:
-        trainers = logs.trainers() or [logs.lead]
-        timed = _past_warm_up(trainers, traces)
+        timed = trainers if traces[lead].scale else _past_warm_up(trainers, traces)
         metrics = _worst_costs(runs[rank] for rank in timed)
         for rank in dict.fromkeys([*timed, *trainers, *runs]):
             # The loss and the scores are always the same rank's, which keeps launches comparable.
             for name, series in runs[rank].metrics.items():
                 if rank in trainers or name not in STANDARD or case.metric(name).pattern:
                     metrics.setdefault(name, series)
-        metrics |= _worst_samples(case, traces[logs.lead], nodes)
+        metrics |= _worst_samples(case, traces[lead], nodes)
         warnings = [text for rank in trainers for text in runs[rank].warnings]
         warnings += [text for node in nodes for text in node.warnings]
         run = replace(run, metrics=metrics, warnings=tuple(dict.fromkeys(warnings)))

@@ -2,7 +2,7 @@
 
 Every launch goes through `RunningJob`: one process or many, here or on a cluster, alone or in
 turns. Where the processes are is hidden by `Processes`, and where the steps come from by
-`StepSource`.
+`JobSteps`.
 """
 
 import contextlib
@@ -22,11 +22,12 @@ from trainpace.execute.environment import (
     site_environment,
 )
 from trainpace.execute.gpu import VISIBLE_DEVICES, Gpus, suite_gpus
+from trainpace.execute.hook_server import HookMessage, HookServer
 from trainpace.execute.job import Job
 from trainpace.execute.outcome import ExitStatus, refuse_full_disk, until_step
 from trainpace.execute.processes import Event, LocalProcesses, NodeCommands, Output, Processes
 from trainpace.execute.ranks import Rank, RankLogs, find_culprit, lost_a_peer, merge_ranks
-from trainpace.execute.steps import StepSource, StopRule
+from trainpace.execute.steps import JobSteps, StopRule
 from trainpace.model.metric import declaration
 from trainpace.model.run import Run, Stop, Trace
 
@@ -48,12 +49,15 @@ class RunningJob:
         self.job, self.processes = job, processes
         self._check = check
         self._logs = RankLogs(job, logs, processes.now)
-        self.steps: StepSource = self._logs
+        self.steps = JobSteps(job, self._logs)
+        self._rule = StopRule(job, self.steps, processes.processor_seconds)
+        self._stop: Stop | None = None
         self._running = len(self._logs.ranks)
         self._is_listening = True  # output is always kept, but is not always read
-        self._has_failed = self._timed_out = False
+        self.has_failed = self._timed_out = False
         self._give_up_at = math.inf
         self._flush_at = 0.0
+        self.output_bytes = 0
 
     def __enter__(self) -> Self:
         return self
@@ -67,7 +71,7 @@ class RunningJob:
         return (
             not self._running
             or self._timed_out
-            or (self._has_failed and self.processes.now() >= self._give_up_at)
+            or (self.has_failed and self.processes.now() >= self._give_up_at)
             or (self.job.reads_steps and self.steps.diverged)
         )
 
@@ -76,17 +80,19 @@ class RunningJob:
 
         `on_output` is called as soon as each piece of output is read, which costs the job more.
         """
-        rule = StopRule(self.job, self.steps, self.processes.processor_seconds)
-        stop = None
-        while not (stop or self.is_over):
-            self.poll(POLL, gather=on_output is None)
-            if on_output:
-                on_output()
-            if self.job.reads_steps and not self._has_failed:
-                stop = rule.check(self.processes.now())
-        run = self.finish(stop)
+        run = self.finish(self.run_until(on_output))
         refuse_full_disk(run, self.job.site.folder)  # while its {output} still takes up room
         return run
+
+    def run_until(self, on_output: Callable[[], bool | None] | None = None) -> Stop | None:
+        """Until it is over, `on_output` gives True, or it has run far enough, for this reason."""
+        while not (self._stop or self.is_over):
+            self.poll(POLL, gather=on_output is None)
+            if on_output and on_output():
+                break
+            if self.job.reads_steps and not self.has_failed:
+                self._stop = self._rule.check(self.processes.now())
+        return self._stop
 
     def poll(self, seconds: float, gather: bool = False) -> None:
         """Take in what happens next, or with `gather` all that happens in `seconds`."""
@@ -97,14 +103,14 @@ class RunningJob:
             self._logs.flush()
             self._flush_at = now + _FLUSH_EVERY
         self._check()
-        if self._running and not self._has_failed:
+        if self._running and not self.has_failed:
             self._timed_out = now > self.job.case.timeout
 
     def finish(self, stop: Stop | None = None, was_paused: bool = False) -> Run:
         """End what is left of it, and make its run. `stop` says why, if it would have gone on."""
         job, logs = self.job, self._logs
         # After a failure the other ranks' last lines may say why. Else what follows is no record.
-        self._is_listening = self._has_failed
+        self._is_listening = self.has_failed
         if self._running:
             self.processes.stop()
         while self._running:
@@ -115,9 +121,11 @@ class RunningJob:
 
         # A line that was cut short by the stop is not a record.
         traces = {rank: rank.log.snapshot() if stop else rank.log.finish() for rank in logs.ranks}
+        ended_well = not (stop or self.has_failed or self._timed_out)
+        traces = self.steps.with_hooks(traces, seconds if ended_well else None)
         traces = {rank: self._what_counts(trace, was_paused) for rank, trace in traces.items()}
         status = ExitStatus(None, stop, self._timed_out and not stop, reads_steps=job.reads_steps)
-        failed = [rank for rank in logs.ranks if self._has_failed and self._is_failure(rank)]
+        failed = [rank for rank in logs.ranks if self.has_failed and self._is_failure(rank)]
         culprit = find_culprit(logs, traces, failed, status.timed_out)
         run = merge_ranks(job.case, logs, traces, culprit, status, samples, not was_paused)
         if not job.reads_steps:
@@ -131,12 +139,17 @@ class RunningJob:
     def _take(self, events: list[Event]) -> None:
         for event in events:
             if isinstance(event, Output):
+                self.output_bytes += len(event.data)
                 self._logs.add_output(event, is_read=self._is_listening and not event.is_late)
+                continue
+            if isinstance(event, HookMessage):
+                if self._is_listening:
+                    self._logs.add_hook_message(event)
                 continue
             rank = self._logs.add_exit(event)
             self._running -= 1
             if self._is_listening and self._is_failure(rank):
-                self._has_failed = True
+                self.has_failed = True
                 wait = _LAST_WORDS if lost_a_peer(rank.log.snapshot()) else 0.0
                 self._give_up_at = min(self._give_up_at, self.processes.now() + wait)
 
@@ -145,23 +158,23 @@ class RunningJob:
         if not (rank.exit and rank.exit.by_itself):
             return False
         last_step = self.job.case.steps
-        witness = rank if rank in self._logs.trainers() else self._logs.lead
-        if last_step is not None and (witness.log.step or 0) > last_step:
+        if last_step is not None and (self.steps.step_of(rank) or 0) > last_step:
             return False  # it would have been missed, had the stop come a moment sooner
         # A pipe or a wrapper script hides the exit code.
-        return bool(rank.exit.code or (rank.log.records and rank.log.snapshot().crash))
+        return bool(rank.exit.code or self.steps.has_crashed(rank))
 
     def _what_counts(self, trace: Trace, was_paused: bool) -> Trace:
         trace = until_step(trace, self.job.case.steps)
         if not was_paused:
             return trace
-        # What the script timed itself includes the pauses.
+        # What the script timed itself includes the pauses. Hooks leave them out.
+        kinds = ("score", "size") if trace.scale else ("score",)
         series = {
             name: series
             for name, series in trace.series.items()
-            if declaration(name, series.unit).kind == "score"
+            if declaration(name, series.unit).kind in kinds or series.basis != "log"
         }
-        return replace(trace, series=series, arrivals=None)
+        return replace(trace, series=series, arrivals=trace.arrivals if trace.scale else None)
 
 
 class LocalJob(RunningJob):
@@ -179,18 +192,21 @@ class LocalJob(RunningJob):
         gpus: Gpus,
         check: Callable[[], None],
         env: Mapping[str, str] | None = None,
-        is_sampled: bool = True,
+        keeps_sampling: bool = True,
+        takes_turns: bool = False,
     ) -> None:
-        self.port, master_port = free_ports(2)
+        """With `takes_turns`, its hooks wait until they are allowed to go on."""
+        self.ports = free_ports(2)  # for {port} and {master_port}
         extra = {**compile_caches(job.caches), **(env or {})}
         with contextlib.ExitStack() as stack:
             nodes = []
             for number in range(job.case.nodes):
                 output = str(stack.enter_context(scratch_folder(logs)))
                 has_threads = "OMP_NUM_THREADS" in os.environ
-                node = NodeInfo(number, output, self.port, master_port, has_threads)
+                node = NodeInfo(number, output, self.ports[0], self.ports[1], has_threads)
                 nodes.append(_commands_here(job, node, extra, gpus))
-            processes = LocalProcesses(job.site.folder, nodes, gpus if is_sampled else None)
+            hooks = HookServer(takes_turns) if job.has_hooks else None
+            processes = LocalProcesses(job.site.folder, nodes, gpus, hooks, keeps_sampling)
             stack.callback(processes.close)
             super().__init__(job, processes, logs, check)
             self._cleanup = stack.pop_all()

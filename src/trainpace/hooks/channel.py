@@ -8,8 +8,9 @@ The job sends these, named by the key "is":
     restart  the steps so far were not those of training
     fault    `text`; the hook has switched itself off
 
-Where the job takes turns, trainpace answers `used` with `until`, the step after which to wait
-again, or null for never. With `steady`, the job first steadies its heap.
+Where the job takes turns, trainpace sends orders. `until` is the step after which to wait, or null
+for never. `timed` marks a turn, in which steps are sent rarely. `steady` asks for a steadied heap.
+A job looks for orders only when it has reached `until`.
 """
 
 from __future__ import annotations
@@ -39,15 +40,16 @@ class Channel:
     def send(self, message: dict[str, Any]) -> None:
         self._socket.sendall(self._encode(message).encode() + b"\n", _NO_SIGPIPE)
 
-    def receive(self) -> dict[str, Any]:
-        while b"\n" not in self._unread:
-            data = self._socket.recv(4096)
-            if not data:
-                raise ConnectionError("trainpace has closed the socket")
-            self._unread += data
-        line, _, self._unread = self._unread.partition(b"\n")
-        message: dict[str, Any] = json.loads(line)
-        return message
+    def receive(self, wait: bool) -> list[dict[str, Any]]:
+        """The orders that have come. With `wait`, it returns once there is anything to read."""
+        try:
+            data = self._socket.recv(1 << 16, 0 if wait else socket.MSG_DONTWAIT)
+        except BlockingIOError:
+            return []
+        if not data:
+            raise ConnectionError("trainpace has closed the socket")
+        *lines, self._unread = (self._unread + data).split(b"\n")
+        return [json.loads(line) for line in lines]
 
     def close(self) -> None:
         self._socket.close()

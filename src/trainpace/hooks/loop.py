@@ -54,8 +54,9 @@ class Loop:
         self.step = 0  # that have ended
         self.framework: Framework | None = None
         self._channel: Channel | None = None
-        self._takes_turns = bool(os.environ.get("TRAINPACE_HOOK_TURNS"))
-        self._until: int | None = 1 if self._takes_turns else None
+        self._until: int | None = 1 if os.environ.get("TRAINPACE_HOOK_TURNS") else None
+        self._send_every = _SEND_EVERY
+        self._is_steadied = False
         self._unsent: list[tuple[float, float | None, float | None, float | None]] = []
         self._send_at = 0.0
         self._began: float | None = None  # of the step in progress
@@ -85,7 +86,6 @@ class Loop:
         """Forget the steps so far, which have turned out not to be those of training."""
         if self.step:
             self.step, self._began, self._unsent = 0, None, []
-            self._until = None if self._until is None else 1
             self._send({"is": "restart"})
 
     def end_step(self, count: int = 1) -> None:
@@ -94,7 +94,9 @@ class Loop:
         Where `count` steps end at once, each has an equal share of the time, samples and wait.
         """
         self.step += count
-        ends_turn = self._until is not None and self.step >= self._until
+        if self._is_at_limit():
+            self._take_orders(wait=False)
+        ends_turn = self._is_at_limit()
         if ends_turn and self.framework:
             self.framework.wait_for_device()
         now = clock_gettime(CLOCK_MONOTONIC)
@@ -111,7 +113,7 @@ class Loop:
             self._wait_for_turn()
         elif now >= self._send_at:
             self._send_steps(has_waited=False)
-            self._send_at = now + (_SEND_EVERY if self._until is None else _SEND_EVERY_IN_TURNS)
+            self._send_at = now + self._send_every
 
     def switch_off(self, error: BaseException | None = None) -> None:
         """The job goes on as it would have without hooks. trainpace is told of an `error`."""
@@ -121,22 +123,30 @@ class Loop:
         if self._channel:
             self._channel.close()
 
+    def _is_at_limit(self) -> bool:
+        return self._until is not None and self.step >= self._until
+
     def _wait_for_turn(self) -> None:
         used = [now - then for now, then in zip(_thread_usage(), self._used)]
         self._send_steps(has_waited=True, used=used)
-        if not (self.is_on and self._channel):
-            return
-        try:
-            order = self._channel.receive()
-        except OSError:
-            self.switch_off()
-            return
-        if order.get("steady"):
-            _steady_heap()
-        self._until = order["until"]
+        while self._is_at_limit():
+            self._take_orders(wait=True)
         self._used = _thread_usage()
         self._began = clock_gettime(CLOCK_MONOTONIC)
-        self._send_at = self._began + _SEND_EVERY_IN_TURNS
+        self._send_at = self._began + self._send_every
+
+    def _take_orders(self, wait: bool) -> None:
+        try:
+            orders = self._channel.receive(wait) if self._channel else []
+        except OSError:
+            return self.switch_off()
+        for order in orders:
+            self._until = order["until"]
+            self._send_every = _SEND_EVERY_IN_TURNS if order.get("timed") else _SEND_EVERY
+            if order.get("steady") and not self._is_steadied:
+                self._is_steadied = True
+                _steady_heap()
+        return None
 
     def _send_steps(self, has_waited: bool, **more: Any) -> None:
         assert self.framework

@@ -24,7 +24,7 @@ from trainpace.logs.streams import MAX_LAUNCHES, MAX_NAMED, Streams
 from trainpace.logs.templates import LineKind, is_rare
 from trainpace.model.errors import TrainpaceError
 from trainpace.model.metric import LOSS, STANDARD, Metric
-from trainpace.model.run import Crash, Series, Trace
+from trainpace.model.run import Crash, Floats, Series, Trace
 
 # Mixed precision makes a few non-finite losses in a row while it finds its scale.
 DIVERGED_AFTER = 20
@@ -58,6 +58,8 @@ class LiveLog:
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         self._buffer = LineBuffer()
         self._pending_at = 0.0
+        self._crash_line = 0  # of the last sign of a crash,
+        self._crash_at: float | None = None  # and when it came
 
     def feed(self, data: bytes, at: float) -> None:
         """Take raw output, which arrived at `at` seconds on the caller's clock."""
@@ -72,6 +74,9 @@ class LiveLog:
             self._parser.take(line, line_at)
             line_at = at
         self._pending_at = at
+        signs = self._parser.landmarks.crashes.signs
+        if signs and signs[-1].line > self._crash_line:
+            self._crash_line, self._crash_at = signs[-1].line, at
         if buffer.is_redraw and 0 < len(buffer.pending) <= _WIDEST_REDRAW:
             self._parser.preview(clean(buffer.pending).rstrip("\n").rpartition("\n")[2], at)
 
@@ -102,6 +107,17 @@ class LiveLog:
         return self._streams.primary is not None and self._streams.primary.kind >= LineKind.STEP
 
     @property
+    def is_numbered(self) -> bool:
+        """Whether its records print a step, and are not merely counted."""
+        return self._streams.primary is not None and self._streams.primary.is_counted
+
+    def timeline(self) -> tuple[Floats, Floats]:
+        """Each record's step and arrival, for far less than a snapshot costs."""
+        records = self._streams.primary.records if self._streams.primary else None
+        steps, arrivals = (records.steps, records.arrivals) if records else ((), ())
+        return np.array(steps, np.float64), np.array(arrivals, np.float64)
+
+    @property
     def diverged(self) -> bool:
         """Whether the loss has been NaN or infinite for too long to recover."""
         stream = self._streams.named.get(LOSS) or self._streams.primary
@@ -122,7 +138,8 @@ class LiveLog:
         """The trace so far."""
         self._parser.too_long += self._buffer.too_long
         self._buffer.too_long = 0
-        return _trace(self._parser, 0, self._parser.position.line + 2)  # past an unended redraw
+        trace = _trace(self._parser, 0, self._parser.position.line + 2)  # past an unended redraw
+        return replace(trace, crash_at=self._crash_at)
 
     def finish(self) -> Trace:
         """The whole trace, with a last line that has no newline."""
@@ -235,7 +252,7 @@ def _trace(parser: LogParser, start: int, end: int) -> Trace:
     series = _series(parser, records, start, end, warnings)
     crash = _crash(parser, records, start, end)
     if LOSS in series:
-        crash = _with_divergence(crash, series[LOSS], warnings)
+        crash = with_divergence(crash, series[LOSS], warnings)
     warnings += _what_was_left_out(parser, start, end)
     if streams.is_live:
         arrivals = np.array(streams.primary.records.arrivals if streams.primary else [], np.float64)
@@ -294,7 +311,7 @@ def _crash(parser: LogParser, records: Span | None, start: int, end: int) -> Cra
     return sign.crash if sign else None
 
 
-def _with_divergence(crash: Crash | None, loss: Series, warnings: list[str]) -> Crash | None:
+def with_divergence(crash: Crash | None, loss: Series, warnings: list[str]) -> Crash | None:
     """A loss that ends NaN or infinite outranks any crash but running out of memory."""
     finite = np.isfinite(loss.values)
     if finite[-1]:

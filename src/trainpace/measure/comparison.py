@@ -1,7 +1,8 @@
 """One case measured on two or more sides, a round at a time.
 
-The first round is ordinary launches, one after the other. If it shows that turns are sound, the
-later ones are interleaved. All that is known about the case is worked out from its rounds.
+Where hooks fire, the first round goes over to turns by itself. Elsewhere it is ordinary launches,
+one after the other, and the later ones are interleaved if it shows that to be sound. All that is
+known about the case is worked out from its rounds.
 """
 
 import random
@@ -13,8 +14,9 @@ from trainpace.measure.interleaving import Interleaving
 from trainpace.measure.task import OpenRound, Recorder, RoundRequest, Task, Variant
 from trainpace.model.errors import TrainpaceError
 from trainpace.model.metric import STEP_TIME, WALL_STEP_TIME
-from trainpace.model.round import Round, counted
-from trainpace.model.run import Run, Schedule
+from trainpace.model.round import JobTraits, Round, TurnRound, counted
+from trainpace.model.run import HOOKS_ALONE, Run, Schedule, StepScale
+from trainpace.stats.interleaving import have_like_steps, needs_ordinary_round
 from trainpace.stats.interval import MIN_LAUNCHES
 from trainpace.stats.judge import Assessment, Policy, judge
 from trainpace.stats.later_steps import LaterSteps, check_later_steps
@@ -74,17 +76,23 @@ class CaseComparison(Task):
         self.attempts = 0  # rounds since measuring began, or began again
         self._samples: dict[Schedule, list[Round]] = {"launches": [], "turns": []}
         self._steady_at: int | None = None  # where the first launch that was steady was stopped
+        # These change only if the sides' steps turn out not to be alike.
+        self._hooks = True
+        self._scale: StepScale | None = None
 
     def run_round(self, executor: Executor, request: RoundRequest, recorder: Recorder) -> Round:
         if request.run_on_seconds is not None:
             return self._run_on(executor, request, recorder)
         if self._turns_are_next():
-            variants = self._order("turns")
             current = OpenRound(self, request, recorder)
-            return self.interleaving.run_round(executor, variants, request, current)
+            jobs = {variant: variant.job(request.seed) for variant in self._order("turns")}
+            return self.interleaving.run_round(executor, jobs, request, current)
         if self._had_trouble:  # it may be the sharing or the code: the same seed, alone, tells
             request = replace(request, seed=self.rounds[-1].seed or request.seed)
-        return self._run_in_sequence(executor, request, recorder)
+        current, variants = OpenRound(self, request, recorder), self._order("launches")
+        if self._may_open(executor, variants):
+            return self._open(executor, variants, request, current)
+        return self._run_in_sequence(executor, variants, request, current, {})
 
     def add(self, round: Round) -> None:
         super().add(round)
@@ -92,12 +100,12 @@ class CaseComparison(Task):
         samples = [round for round in counted(self.rounds) if not round.ran_on]
         for schedule in self._samples:
             self._samples[schedule] = [round for round in samples if round.schedule == schedule]
-        if round.schedule == "launches":
+        if not (round.ran_on or round.discards):
             self._steady_at = self._steady_at or _steady_step(round.runs)
 
     def judge(self) -> None:
         self.assessments = {}
-        if self._policy and not self.starting:
+        if self._policy and any(self._samples.values()):
             for head, pair in self.pairs.items():
                 self.assessments[head] = judge(pair, self.rounds, self._policy, explain=False)
 
@@ -109,7 +117,7 @@ class CaseComparison(Task):
     def can_continue(self) -> bool:
         """False once another round could show nothing more."""
         heads = self._working_heads()
-        if not (heads and self.attempts):
+        if not (heads and self.attempts and any(self.runs.values())):
             return bool(heads)
         base_runs = self.runs[self.base] if self.base else []
         failures = sum(run.status != "ok" for run in base_runs)
@@ -120,9 +128,10 @@ class CaseComparison(Task):
 
     @property
     def starting(self) -> bool:
-        """It has not yet had the rounds that an interval needs."""
+        """It has not yet had the rounds that a verdict needs, which for a large change are few."""
         rounds = self._samples["turns" if self.interleaving.plan else "launches"]
-        return (len(rounds) < MIN_LAUNCHES or self._had_trouble) and self.can_continue
+        is_early = len(rounds) < MIN_LAUNCHES and (len(rounds) < 2 or self._passing_heads())
+        return bool(is_early or self._had_trouble) and self.can_continue
 
     @property
     def has_turns(self) -> bool:
@@ -138,7 +147,7 @@ class CaseComparison(Task):
     @property
     def measure_to(self) -> int | None:
         """The last step of a launch, once later steps looked worse."""
-        if not any(round.discards == "all" for round in self.rounds):
+        if not any(round.ran_on and round.discards == "all" for round in self.rounds):
             return None
         return max(later.measure_to or 0 for later in (self.later or {}).values())
 
@@ -151,7 +160,7 @@ class CaseComparison(Task):
 
     def _working(self) -> list[Variant]:
         base = self.base
-        has_base = base and (not self.attempts or self.runs[base][0].status == "ok")
+        has_base = base and (not self.runs[base] or self.runs[base][0].status == "ok")
         return [*([base] if base and has_base else []), *self._working_heads()]
 
     def _passing_heads(self) -> list[Variant]:
@@ -165,6 +174,8 @@ class CaseComparison(Task):
         """Memory and the cross-check need ordinary rounds; where both kinds do, they alternate."""
         if not self.interleaving.plan or len(self._working()) < 2:
             return False
+        if self.starting:
+            return True
         assessments = [item for items in self.assessments.values() for item in items]
         wanted = {item.result.schedule for item in assessments if item.needs_confirmation}
         wanted = wanted or {item.result.schedule for item in assessments if item.undecided}
@@ -181,43 +192,95 @@ class CaseComparison(Task):
             return working
         return self._chance.sample(working, len(working))
 
+    def _may_open(self, executor: Executor, variants: Sequence[Variant]) -> bool:
+        """Whether the first round may try to take turns."""
+        return (
+            not self.attempts
+            and self.interleaving.is_possible
+            and self._hooks
+            and self.base in variants
+            and len(variants) > 1
+            and all(v.case.hooks and not v.build_failure for v in variants)
+            and not any(needs_ordinary_round(variant.case) for variant in variants)
+            and executor.why_no_turns() is None
+        )
+
+    def _open(
+        self,
+        executor: Executor,
+        variants: Sequence[Variant],
+        request: RoundRequest,
+        current: OpenRound,
+    ) -> Round:
+        """If a side goes on as an ordinary launch, the others have theirs after it."""
+        jobs = {variant: self._job(variant, request, current) for variant in variants}
+        round, turns = self.interleaving.open(executor, jobs, request, current)
+        if round:
+            return round
+        assert turns.alone
+        run, traits = turns.alone
+        index = [variant.side for variant in variants].index(run.side)
+        current.add(variants[index], run)
+        for variant in variants[:index]:
+            variant.checkout.reset()
+        seen = {run.side: traits} if traits and run.value(STEP_TIME) else {}
+        others = [*variants[:index], *variants[index + 1 :]]
+        round = self._run_in_sequence(executor, others, request, current, seen)
+        return replace(round, seconds=round.seconds + max(turns.seconds - run.seconds, 0.0))
+
     def _run_in_sequence(
-        self, executor: Executor, request: RoundRequest, recorder: Recorder
+        self,
+        executor: Executor,
+        variants: Sequence[Variant],
+        request: RoundRequest,
+        current: OpenRound,
+        traits: dict[str, JobTraits],
     ) -> Round:
         """Ordinary launches, which are also watched for as long as turns are possible."""
-        current, traits = OpenRound(self, request, recorder), {}
-        for variant in self._order("launches"):
+        for variant in variants:
             request.announce(variant.side)
             if variant.build_failure:
                 run = variant.build_failure
             elif self.interleaving.is_possible:
-                run, seen = executor.observe(self._job(variant, request.seed, current))
+                run, seen = executor.observe(self._job(variant, request, current))
                 if seen and run.value(STEP_TIME):
                     traits[variant.side] = seen
             else:
-                run = executor.launch(self._job(variant, request.seed, current))
+                run = executor.launch(self._job(variant, request, current))
             current.add(variant, run)
         round = replace(current.close(), traits=traits)
-        if not self.attempts:
-            self._refuse_missing_commands(round.runs)
-            ran = [variant for variant, run in current.runs.items() if run.status == "ok"]
-            if self.interleaving.is_possible and self.base in ran and len(ran) > 1:
-                self.interleaving.decide(round, ran, executor.why_no_turns())
+        if any(self._samples.values()):
+            return round
+        self._refuse_missing_commands(round.runs)
+        ran = [variant for variant, run in current.runs.items() if run.status == "ok"]
+        if self._chooses_other_steps([current.runs[variant] for variant in ran]):
+            return replace(round, discards="all")
+        if self.interleaving.is_possible and self.base in ran and len(ran) > 1:
+            self.interleaving.decide(round, ran, executor.why_no_turns())
         return round
+
+    def _chooses_other_steps(self, runs: Sequence[Run]) -> bool:
+        """Where the sides' steps are not alike, choose ones that all can show. True if it has."""
+        if have_like_steps(runs) or not self._hooks or self._scale:
+            return False
+        if all(run.hooked for run in runs):
+            self._scale = StepScale(restepped=True)
+        elif all(run.format != HOOKS_ALONE for run in runs):
+            self._hooks = False
+        return bool(self._scale) or not self._hooks
 
     def _run_on(self, executor: Executor, request: RoundRequest, recorder: Recorder) -> Round:
         """One round past the stop. If the later steps look worse, measuring begins again."""
         assert self.base
-        assert request.run_on_seconds is not None
         heads, current = self._passing_heads(), OpenRound(self, request, recorder)
-        for variant in (self.base, *heads):
-            request.announce(f"{variant.side}, running on")
-            left = request.run_on_seconds - sum(run.seconds for run in current.runs.values())
-            share = left / (len(heads) + 1 - len(current.runs))
-            job = self._job(variant, request.seed, current)
-            job = _running_on(job, self.runs[variant], share, current.runs.get(self.base))
-            current.add(variant, replace(executor.launch(job), ran_on=True))
+        turns = self._run_on_in_turns(executor, [self.base, *heads], request, current)
+        if not current.runs:  # after trouble in turns, this shows whether the code is to blame
+            self._run_on_in_sequence(executor, [self.base, *heads], request, current)
         round = current.close()
+        if turns and turns.runs:
+            round = replace(round, schedule="turns")
+        elif turns:
+            round = replace(round, seconds=round.seconds + turns.seconds)
         self.later = {}
         for head in heads:
             results = [assessment.result for assessment in self.assessments[head]]
@@ -230,14 +293,51 @@ class CaseComparison(Task):
         self.interleaving.start_again()
         return replace(round, discards="all")
 
-    def _job(self, variant: Variant, seed: int, current: OpenRound) -> Job:
+    def _run_on_in_turns(
+        self,
+        executor: Executor,
+        variants: Sequence[Variant],
+        request: RoundRequest,
+        current: OpenRound,
+    ) -> TurnRound | None:
+        if not (self.interleaving.plan and self.interleaving.plan.by_hooks):
+            return None
+        request.announce("running on")
+        seconds = max(request.run_on_seconds or 0.0, _RUN_ON_FACTOR * self.last_round_seconds)
+        jobs = {variant: variant.job(request.seed) for variant in variants}
+        turns = self.interleaving.run_on(executor, jobs, seconds)
+        for variant, run in zip(variants, turns.runs, strict=False):
+            current.add(variant, replace(run, ran_on=True))
+        for variant in () if turns.runs else variants:
+            variant.checkout.reset()
+        return turns
+
+    def _run_on_in_sequence(
+        self,
+        executor: Executor,
+        variants: Sequence[Variant],
+        request: RoundRequest,
+        current: OpenRound,
+    ) -> None:
+        """The base comes first."""
+        for variant in variants:
+            request.announce(f"{variant.side}, running on")
+            left = (request.run_on_seconds or 0.0) - sum(r.seconds for r in current.runs.values())
+            share = left / (len(variants) - len(current.runs))
+            job = self._job(variant, request, current)
+            job = _running_on(job, self.runs[variant], share, current.runs.get(variants[0]))
+            current.add(variant, replace(executor.launch(job), ran_on=True))
+
+    def _job(self, variant: Variant, request: RoundRequest, current: OpenRound) -> Job:
         """It stops where earlier launches did, and knows how the base has fared."""
+        case = replace(variant.case, hooks=variant.case.hooks and self._hooks)
         job = replace(
-            variant.job(seed),
+            variant.job(request.seed),
+            case=replace(case, steps=self.measure_to or case.steps),
             steady_at=self._steady_at or _steady_step(list(current.runs.values())),
+            seconds=request.seconds and request.seconds / len(self.variants),
+            scale=self._scale,
         )
-        if steps := self.measure_to:
-            job = replace(job, case=replace(job.case, steps=steps))
         return _with_base_progress(job, current.runs_so_far(self.base)) if self.base else job
 
     def _refuse_missing_commands(self, runs: Sequence[Run]) -> None:
@@ -265,7 +365,8 @@ def _with_base_progress(job: Job, base: Sequence[Run]) -> Job:
 
 def _running_on(job: Job, earlier: Sequence[Run], seconds: float, base: Run | None) -> Job:
     """The job, going on for about `seconds`. A head goes no further than the `base` could."""
-    usual = min(run.seconds for run in earlier if run.schedule == "launches" and run.status == "ok")
+    ordinary = [run for run in earlier if run.schedule == "launches" and run.status == "ok"]
+    usual = min(run.seconds for run in ordinary or earlier)
     duration, steps = max(seconds, _RUN_ON_FACTOR * usual), None
     if base and base.last_step and (base.stop or base.status != "ok"):
         steps = max(base.last_step - (base.status != "ok"), 1)

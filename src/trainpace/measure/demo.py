@@ -21,12 +21,10 @@ from trainpace.repo.git import git
 from trainpace.store.database import Location
 from trainpace.store.store import Store
 
-# With more steps a slow machine gets too few rounds in three minutes; with fewer they are noisy.
 _SUITE = """\
 [benchmark.classifier]
 command = [{python}, "train.py"]
 env = {{ SEED = "{{seed}}" }}
-steps = 250
 metric.step_time.tolerance = "4%"
 """
 _REPORT = "report.html"
@@ -59,18 +57,18 @@ CHANGES = (
     DemoChange(
         "slower",
         "Watch each layer's gradients",
-        "    loss.backward()\n",
-        "    loss.backward()\n"
-        "    sizes = [(w.grad.abs().mean() / w.abs().mean()).item() for w in model.parameters()]\n",
+        "        loss.backward()\n",
+        "        loss.backward()\n"
+        "        sizes = [(w.grad.std() / w.std()).item() for w in model.parameters()]\n",
         slower=True,
         budget=110,
     ),
     DemoChange(
         "harmless",
         "Name the logits",
-        "    loss = nn.functional.cross_entropy(model(images[batch]), labels[batch])\n",
-        "    logits = model(images[batch])\n"
-        "    loss = nn.functional.cross_entropy(logits, labels[batch])\n",
+        "        loss = nn.functional.cross_entropy(model(images), labels)\n",
+        "        logits = model(images)\n"
+        "        loss = nn.functional.cross_entropy(logits, labels)\n",
         slower=False,
         budget=50,
     ),

@@ -14,7 +14,7 @@ from trainpace.execute.job import Executor, Job, NodeLost, Pool, Unplaceable, Wo
 from trainpace.measure.task import Scheduler, T, Task
 from trainpace.model.case import Topology
 from trainpace.model.machine import Machine
-from trainpace.model.round import JobTraits, TurnPlan, TurnRound
+from trainpace.model.round import JobTraits, TurnPlan, TurnRequest, TurnRound
 from trainpace.model.run import Run
 
 # A task is given up after losing its nodes this often without getting any further.
@@ -237,6 +237,10 @@ class _LockReleasingExecutor:
     def take_turns(self, jobs: Sequence[Job], plan: TurnPlan) -> TurnRound:
         with self._unlocked():
             return self._executor.take_turns(jobs, plan)
+
+    def open_turns(self, jobs: Sequence[Job], request: TurnRequest) -> TurnRound:
+        with self._unlocked():
+            return self._executor.open_turns(jobs, request)
 
     def machine(self) -> Machine:
         with self._unlocked():

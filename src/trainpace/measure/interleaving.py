@@ -3,11 +3,19 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from trainpace.execute.job import Executor
+from trainpace.execute.job import Executor, Job
 from trainpace.measure.task import OpenRound, RoundRequest, Variant
-from trainpace.model.metric import STEP_TIME, THROUGHPUT
-from trainpace.model.round import Round, ScheduleChoice, StepBreakdown, TurnPlan
-from trainpace.model.run import Run
+from trainpace.model.metric import STARTUP_TIME, STEP_TIME, THROUGHPUT
+from trainpace.model.round import (
+    NO_LAST_STEP,
+    Round,
+    ScheduleChoice,
+    StepBreakdown,
+    TurnPlan,
+    TurnRequest,
+    TurnRound,
+)
+from trainpace.model.run import Run, StepScale
 from trainpace.stats import interleaving
 from trainpace.stats.gates import SAME_WORK
 from trainpace.stats.interleaving import PilotRun
@@ -15,8 +23,9 @@ from trainpace.stats.summary import throughput_of
 
 
 class Interleaving:
-    """The plan for one case's turns. It is made from the first ordinary round, the pilot, and is
-    lengthened or given up if pausing changes a side's speed."""
+    """The plan for one case's turns, which is lengthened or given up if pausing changes a side's
+    speed. It is made from a pilot of each side: the opening of the first round where hooks fire,
+    and else a whole ordinary launch."""
 
     def __init__(self, choice: ScheduleChoice, steady: bool, obstacle: str | None = None) -> None:
         """`obstacle` rules turns out from the start."""
@@ -30,21 +39,49 @@ class Interleaving:
         self.plan: TurnPlan | None = None
         self.was_lengthened = False
         self._pilots: dict[Variant, PilotRun] = {}
+        self._scales: dict[Variant, StepScale] = {}
         self._paused: dict[Variant, list[StepBreakdown]] = {}  # under the present plan
         self._unpaused: dict[Variant, tuple[StepBreakdown, ...]] = {}  # empty after trouble
+
+    def open(
+        self,
+        executor: Executor,
+        jobs: dict[Variant, Job],
+        request: RoundRequest,
+        current: OpenRound,
+    ) -> tuple[Round | None, TurnRound]:
+        """The first round, with no pilot before it. There is none if a job went on alone."""
+        request.announce("starting")
+        asked = TurnRequest(self._steady, self._insist, request.seconds)
+        turns = executor.open_turns(list(jobs.values()), asked)
+        if turns.alone:
+            return None, turns
+        if turns.plan:
+            self.plan = turns.plan
+            self._scales = dict(zip(jobs, turns.plan.scales, strict=True))
+            for variant, opening in zip(jobs, turns.openings, strict=True):
+                self._pilots[variant] = PilotRun(variant.case, *opening)
+        traits = {variant.side: pilot.traits for variant, pilot in self._pilots.items()}
+        round = self._checked(executor, list(jobs), turns, request, current)
+        return replace(round, traits=traits), turns
 
     def decide(self, pilot: Round, variants: Sequence[Variant], obstacle: str | None) -> None:
         """`obstacle` is the executor's own reason against turns, if it has one."""
         runs = interleaving.pilot_runs(pilot, {variant.side: variant.case for variant in variants})
+        for variant in variants:
+            run = pilot.runs_of(variant.side)[0]
+            obstacle = obstacle or interleaving.why_ranks_cannot_pause(variant.case, run)
         if obstacle or len(runs) < len(variants):
             return self.give_up(
-                obstacle or "its steps come too fast, too few or too buffered to time from outside"
+                obstacle or "its steps come too fast, too few or too buffered to time"
             )
         self._pilots = {variant: runs[variant.side] for variant in variants}
         sides = list(self._pilots.values())
         if reason := interleaving.why_cannot_interleave(sides, self._insist):
             return self.give_up(reason)
-        return self._adopt(interleaving.plan_turns(sides, self._steady))
+        plan = interleaving.plan_turns(sides, self._steady)
+        self._scales = dict(zip(variants, plan.scales, strict=False))
+        return self._adopt(plan)
 
     def give_up(self, reason: str) -> None:
         self.plan, self.reason, self.is_possible = None, reason, False
@@ -52,17 +89,38 @@ class Interleaving:
     def run_round(
         self,
         executor: Executor,
+        jobs: dict[Variant, Job],
+        request: RoundRequest,
+        current: OpenRound,
+    ) -> Round:
+        request.announce("taking turns")
+        turns = executor.take_turns(list(jobs.values()), self._plan_for(list(jobs)))
+        return self._checked(executor, list(jobs), turns, request, current)
+
+    def run_on(self, executor: Executor, jobs: dict[Variant, Job], seconds: float) -> TurnRound:
+        """Turns by hooks that go on past the plan's last step, for about that long in all."""
+        starts = (self._pilots[variant].run.value(STARTUP_TIME) or 0.0 for variant in jobs)
+        left = max(seconds - max(starts), 0.0)
+        plan = replace(self._plan_for(list(jobs)), last_step=NO_LAST_STEP, seconds=left)
+        turns = executor.take_turns(list(jobs.values()), plan)
+        runs = map(self._with_throughput, jobs, turns.runs)
+        return replace(turns, runs=tuple(runs))
+
+    def _checked(
+        self,
+        executor: Executor,
         variants: Sequence[Variant],
+        turns: TurnRound,
         request: RoundRequest,
         current: OpenRound,
     ) -> Round:
         """A round that proves unsound has no runs, and discards the turns before it."""
-        request.announce("taking turns")
-        jobs = [variant.job(request.seed) for variant in variants]
-        turns = executor.take_turns(jobs, self._plan_for(variants))
-        seconds, is_sound = turns.seconds, not turns.trouble
+        seconds, is_sound = turns.seconds, bool(turns.runs)
         if turns.trouble:
             self.give_up(turns.trouble)
+        if self.plan and self.plan.by_hooks and turns.runs:  # all later rounds end where it did
+            last_step = min(int(run.metrics[STEP_TIME].steps[-1]) for run in turns.runs)
+            self.plan = replace(self.plan, last_step=last_step, seconds=None)
         for variant, pace in zip(variants, turns.paces, strict=False):
             self._paused.setdefault(variant, []).append(pace)
             # The pilot was not steadied, and was one launch. So before turns are blamed for a
@@ -85,7 +143,8 @@ class Interleaving:
     def _plan_for(self, variants: Sequence[Variant]) -> TurnPlan:
         assert self.plan
         trainers = tuple(self._pilots[variant].traits.trainer for variant in variants)
-        return replace(self.plan, trainers=trainers)
+        scales = tuple(self._scales[variant] for variant in variants if self.plan.by_hooks)
+        return replace(self.plan, trainers=trainers, scales=scales)
 
     def _run_unpaused(self, executor: Executor, variant: Variant, request: RoundRequest) -> float:
         """Gives the seconds that it took."""
@@ -100,7 +159,7 @@ class Interleaving:
         """How far pausing moved the step time; None if it agrees with a launch without pauses."""
         traits = self._pilots[variant].traits
         biases = [
-            interleaving.disagreement(pace, self._paused[variant], traits.gpu_processes > 0)
+            interleaving.disagreement(pace, self._paused[variant], traits)
             for pace in (traits.pace, *self._unpaused.get(variant, ()))
         ]
         return None if None in biases else biases[-1]
@@ -118,13 +177,14 @@ class Interleaving:
 
     def _with_throughput(self, variant: Variant, run: Run) -> Run:
         """The script's own rate includes the pauses. The pilot's work per step does not."""
-        work = self._pilots[variant].work_per_step
-        if work is None:
+        pilot = self._pilots[variant]
+        work = pilot.work_per_step
+        if work is None or (run.hooked and not pilot.prints_rate):
             return run
         # The noise of one launch must not become a difference that every round repeats.
         works = filter(None, (pilot.work_per_step for pilot in self._pilots.values()))
         work = next(other for other in works if abs(other / work - 1) <= SAME_WORK)
-        printed = self._pilots[variant].run.metrics[THROUGHPUT]
+        printed = pilot.run.metrics[THROUGHPUT]
         rate = replace(
             throughput_of(run.metrics[STEP_TIME], work), unit=printed.unit, scope=printed.scope
         )

@@ -48,7 +48,8 @@ class Launches(Task):
     def run_round(self, executor: Executor, request: RoundRequest, recorder: Recorder) -> Round:
         request.announce(self.name)
         current = OpenRound(self, request, recorder)
-        current.add(self.variant, self._launch(executor, self.variant.job(request.seed)))
+        job = replace(self.variant.job(request.seed), for_history=True)
+        current.add(self.variant, self._launch(executor, job))
         return current.close()
 
     def _launch(self, executor: Executor, job: Job) -> Run:

@@ -7,11 +7,13 @@ from datetime import datetime
 from typing import Literal
 
 from trainpace.model.comparison import Report
-from trainpace.model.run import Run, Schedule
+from trainpace.model.run import Run, Schedule, StepScale
 
 # Taking turns: what is known of a job beforehand, the plan, and what a round of it gave.
 
 ScheduleChoice = Literal["auto", "turns", "launches"]
+
+NO_LAST_STEP = 2**62
 
 # No side is left paused for longer. NCCL's watchdog waits 10 minutes, and torchrun's 30 s or more.
 LONGEST_PAUSE = 10.0
@@ -55,6 +57,9 @@ class JobTraits:
     gpu_processes: int = 0
     gpu_share: float | None = 0.0  # of its fullest device's memory; None if NVML cannot tell
     free_memory: float = float("inf")  # MiB that the host had left afterwards
+    scale: StepScale | None = None  # where hooks timed it
+    hooked_processes: int = 0
+    is_asynchronous: bool = False  # its steps return before its device has finished them
 
 
 @dataclass(frozen=True)
@@ -80,6 +85,23 @@ class TurnPlan:
     start_together: bool = True
     steadying: Steadying = Steadying()
     stalls: frozenset[int] = frozenset()  # of any side
+    # The rest is for turns that hooks hand over.
+    scales: tuple[StepScale, ...] = ()  # each side's
+    seconds: float | None = None  # of turns, after which they end short of `last_step`
+    samples_memory: bool = False
+
+    @property
+    def by_hooks(self) -> bool:
+        return bool(self.scales)
+
+
+@dataclass(frozen=True)
+class TurnRequest:
+    """What is asked of a round that has to make its own plan."""
+
+    steady: bool
+    insist: bool  # the user has asked for turns
+    seconds: float | None = None  # that the round should take at most
 
 
 @dataclass(frozen=True)
@@ -90,6 +112,11 @@ class TurnRound:
     runs: tuple[Run, ...] = ()  # one for each job, or none if there was trouble
     paces: tuple[StepBreakdown, ...] = ()
     trouble: str | None = None
+    # From a round that made its own plan: that, and how each job ran before its first pause.
+    plan: TurnPlan | None = None
+    openings: tuple[tuple[Run, JobTraits], ...] = ()
+    # Or else the job that went on as an ordinary launch. Those before it were given up.
+    alone: tuple[Run, JobTraits | None] | None = None
 
 
 BASE, HEAD = "base", "head"

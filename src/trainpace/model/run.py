@@ -33,6 +33,7 @@ Schedule = Literal["launches", "turns"]
 # memory and loss as that rank gave.
 RankSummary = Mapping[str, float | str | None]
 
+HOOKS_ALONE = "hooks"  # the format of a run whose log has no records
 # The warning of a run whose `scope_is_assumed`.
 UNKNOWN_SCOPE = (
     "the log does not say whose throughput it prints, so it is taken to be one device's; "
@@ -74,6 +75,37 @@ class Crash:
     cause: str
 
 
+@dataclass(frozen=True)
+class StepScale:
+    """How the optimizer's updates, which hooks count, line up with the script's steps.
+
+    So many `updates` make so many `steps`, and one of the two is 1.
+    """
+
+    updates: int = 1
+    steps: int = 1
+    offset: int = 0  # the step before the first, where the log counts on from a checkpoint
+    is_logged: bool = False  # the log has shown this; if not, an update is taken for a step
+    restepped: bool = False  # the log counts something else, so its records are placed by time
+
+    def step_at(self, updates: int) -> int:
+        return self.offset + updates // self.updates * self.steps
+
+    def updates_for(self, step: int) -> int:
+        """The fewest that reach the step."""
+        return -((self.offset - step) // self.steps) * self.updates
+
+    def steps_of(self, updates: int) -> Ints:
+        """The step of each record that so many updates make."""
+        return self.offset + self.steps * np.arange(1, updates // self.updates + 1, dtype=np.int64)
+
+    def per_step(self, amounts: Floats) -> Floats:
+        """An amount for each update, as an amount per step for each record."""
+        whole = amounts[: len(amounts) - len(amounts) % self.updates]
+        per_step: Floats = whole.reshape(-1, self.updates).sum(axis=1) / self.steps
+        return per_step
+
+
 @dataclass(frozen=True, eq=False)
 class Trace:
     """What a reader found in the log of one launch, before anything is concluded from it."""
@@ -85,6 +117,10 @@ class Trace:
     crash: Crash | None = None
     warnings: tuple[str, ...] = ()
     tail: tuple[str, ...] = ()  # the last lines, cleaned
+    crash_at: float | None = None  # in a live log, when the last sign of a crash was printed
+    # Where hooks gave the steps and their arrivals:
+    scale: StepScale | None = None
+    samples_per_step: float | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -113,6 +149,7 @@ class Run:
     failure: Literal["no_steps", "command_missing"] | None = None  # those that are treated apart
     scope_is_assumed: bool = False  # its throughput is one device's only because nothing said whose
     hooked: bool = False  # its steps were timed by hooks, and not by the arrival of lines
+    updates_per_step: float = 1.0  # of the optimizer, as far as hooks and the log have shown
 
     @property
     def failure_text(self) -> str:

@@ -22,6 +22,8 @@ _NOT_MUCH_MORE = 1.25  # and no more than this share;
 _PLAIN = 0.3  # or to show a slowdown that a few rounds settle even on a noisy machine
 _MARGIN = 1.03  # times that step, so that a stall is not their very last record
 _SIGMAS = 3.0
+_BATCHES = 10
+_PAIRED_ERRORS = 4.0  # from so few batches, an error is itself uncertain
 _MIN_LOSSES = 8  # fewer records say too little about how two curves drift apart by chance
 
 
@@ -43,14 +45,15 @@ def check_later_steps(
     failed in it, or had no part."""
     if [run.status for run in rounds[-1].runs_of(pair.head)] != ["ok"]:
         return None
-    earlier, every = samples(pair, rounds[:-1]), samples(pair, rounds).ordinary
+    earlier, every = samples(pair, rounds[:-1]), samples(pair, rounds[-1:])
     base, head = every.base_runs[-1], every.head_runs[-1]
     later = LaterSteps(min(base.last_step or 0, head.last_step or 0))
     speed = next((result for result in results if result.speed), None)
     if speed and speed.steps and speed.gate:
         for name in [speed.metric] if earlier.other_work else [speed.metric, WALL_STEP_TIME]:
             if name in base.metrics and name in head.metrics:
-                later = _with_speed(later, name, speed, base.metrics[name], head.metrics[name])
+                both, in_turns = (base.metrics[name], head.metrics[name]), base.schedule == "turns"
+                later = _with_speed(later, name, speed, *both, in_turns)
             if later.measure_to:
                 return later
     base, head = (replace(run, status="ok", ran_on=False) for run in (base, head))
@@ -75,7 +78,7 @@ def _loss_is_judged(earlier: PairedSamples, *runs: Run) -> bool:
 
 
 def _with_speed(
-    later: LaterSteps, name: str, known: Result, base: Series, head: Series
+    later: LaterSteps, name: str, known: Result, base: Series, head: Series, in_turns: bool
 ) -> LaterSteps:
     """The later steps are held against the earlier ones of the same two launches, which cancels
     the luck that lasts a whole launch."""
@@ -89,7 +92,8 @@ def _with_speed(
     if not np.isfinite(ratios).all():
         return later
     tolerance = known.tolerance or 0.0
-    unseen = max(tolerance, launch_luck(base), 2 * (base.rounding + head.rounding))
+    luck = tolerance + _paired_luck(base, head, first, covered) if in_turns else launch_luck(base)
+    unseen = max(tolerance, luck, 2 * (base.rounding + head.rounding))
     slowdowns = ratios / ratios[0] / (known.speedup()[0] or 1.0) - 1
     whole = float(slowdowns[-1])
     if ratios[-1] / ratios[0] - 1 <= unseen or whole <= tolerance or ratios[-1] <= 1:
@@ -99,6 +103,15 @@ def _with_speed(
     step = min(int(steps[np.argmax(shows)] * _MARGIN), later.last_step)
     change = 1 / ratios[-1] - 1 if head.better == "higher" else ratios[-1] - 1
     return replace(later, metric=name, change=float(change), measure_to=step)
+
+
+def _paired_luck(base: Series, head: Series, first: int, last: int) -> float:
+    """How far chance may move the ratio of two sides in turns over these steps, by batch means."""
+    ends = np.unique(np.linspace(first, last, _BATCHES + 1).astype(np.int64))[1:]
+    old, new = (np.diff(_elapsed(series, first, ends), prepend=0.0) for series in (base, head))
+    with np.errstate(all="ignore"):
+        error = float(np.std(np.log(new / old)) / np.sqrt(len(ends)))
+    return _PAIRED_ERRORS * error if error > 0 else 0.0
 
 
 def _elapsed(series: Series, first: int, steps: Ints) -> Floats:

@@ -11,6 +11,7 @@ import numpy as np
 from trainpace.model.metric import (
     GPU_MEMORY,
     LOSS,
+    OBJECTIVE,
     SPEEDS,
     STARTUP_GPU_MEMORY,
     STEP_TIME,
@@ -22,6 +23,7 @@ from trainpace.model.metric import (
 from trainpace.model.run import Floats, Ints, Series, Trace
 from trainpace.model.units import is_rate
 
+NOT_STEADY = "no steady state was reached: steps were still getting faster at the end; run longer"
 # Lines cannot arrive faster than the steps that they report. If they come in under this share of
 # the time, the script's times are replayed or simulated, and arrival is no check on them.
 _REAL_TIME = 0.7
@@ -75,9 +77,7 @@ def summarise(
         if series.is_running_mean and name != LOSS
     ]
     if warmup and not warmup.steady:
-        warnings.append(
-            "no steady state was reached: steps were still getting faster at the end; run longer"
-        )
+        warnings.append(NOT_STEADY)
     return Summarised(metrics, tuple(warnings), bool(warmup and warmup.steady), start)
 
 
@@ -116,6 +116,8 @@ def _startup_apart(samples: Series, trace: Trace) -> dict[str, Series]:
 def _with_value(series: Series, rule: Metric, start: int | None, time: Series | None) -> Series:
     """`start` is the first steady step, and `time` the launch's step time."""
     series = replace(series, better=rule.better or series.better)
+    if rule.name == OBJECTIVE and series.basis == "objective":
+        return series
     if rule.name == LOSS and not rule.summary:
         return replace(series, value=final_loss(series))
     how = rule.summary or declaration(rule.name, series.unit).summary

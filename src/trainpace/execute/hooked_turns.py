@@ -1,0 +1,437 @@
+"""Taking turns by hooks: all sides are alive, and each waits at the end of a step for its turn.
+
+All ranks of a side wait after the same step. Only then is its process tree stopped, so that no
+loader runs ahead and no collective is cut in two. A case's first round needs no launch before it.
+Each side starts alone and runs unpaused for a moment, its opening, which shows whether and how the
+sides can take turns.
+"""
+
+import contextlib
+import math
+import random
+import select
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+
+from trainpace.execute import host
+from trainpace.execute.gpu import Gpus
+from trainpace.execute.hooked import HookedProcess
+from trainpace.execute.job import Job
+from trainpace.execute.outcome import make_run, refuse_full_disk
+from trainpace.execute.running import LocalJob
+from trainpace.execute.steadying import NoiseControls
+from trainpace.execute.traits import TraitSampler
+from trainpace.execute.turns import Trouble, next_target
+from trainpace.model.metric import HOST_MEMORY, THROUGHPUT
+from trainpace.model.round import (
+    LONGEST_PAUSE,
+    JobTraits,
+    Steadying,
+    TurnPlan,
+    TurnRequest,
+    TurnRound,
+)
+from trainpace.model.run import Run, Series, StepScale, Stop
+from trainpace.model.units import format_duration
+from trainpace.stats.interleaving import (
+    MIN_TURNS,
+    PilotRun,
+    may_go_over_to_turns,
+    plan_from_openings,
+)
+from trainpace.stats.summary import find_warmup
+from trainpace.stats.turn_times import TimedSide, Turn, timed_runs
+
+# All of these are choices.
+_OPENING_SECONDS = 0.8  # of steady steps,
+_OPENING_RECORDS = 6  # and no fewer than these
+_AHEAD = 0.15  # seconds of steps that an opening is allowed beyond those that it has made
+_OUT_OF_STEP = 0.1  # of their updates, by which ranks that count alike never differ
+_AFTER_STEADYING = 2  # records in which the heap grows and threads move, which are not timed
+_LONGEST_CATCHING_UP = 0.5  # of the turns' time, for the slower side to reach the other's step
+_LONGEST_TURN = 60.0  # seconds with no step, and at least
+_LONGEST_STEPS = 5  # this many times the longest step so far
+_READ_EVERY = 0.05  # seconds; reading lines as they come would take a processor from the turn
+_MUCH_OUTPUT = 4096  # bytes between two reads, which might soon fill the terminal's buffer
+_AWAKE = 0.05  # seconds for the watchdogs of a side that has long been paused
+_SAMPLING_SHARE = 0.02  # of the turns' time, for sampling memory between them
+_OUTLIVES = 1.25  # times the steps of a side that has ended, for which the others go on
+
+
+@dataclass(frozen=True)
+class _Progress:
+    updates: int
+    at: float
+
+
+class HookedSide:
+    """A job that goes only as far as it is allowed to."""
+
+    def __init__(self, job: LocalJob, scale: StepScale | None = None) -> None:
+        assert job.processes.hooks
+        self.job, self.name = job, job.job.side
+        self.scale = scale or StepScale()
+        self.steadies_heap = False
+        self.turns: list[Turn] = []
+        self._hooks = job.processes.hooks
+        self._limit = 1  # in updates
+        self._is_talkative = False
+
+    @property
+    def step(self) -> int:
+        """That it has been allowed to reach."""
+        return self.scale.step_at(self._limit)
+
+    @property
+    def trainers(self) -> list[HookedProcess]:
+        return [process for process in self.job.steps.processes if process.is_open]
+
+    @property
+    def is_waiting(self) -> bool:
+        trainers = self.trainers
+        return bool(trainers) and all(p.used and p.updates >= self._limit for p in trainers)
+
+    def allow(self, updates: int, is_timed: bool = False) -> None:
+        self._limit = max(updates, self._limit)
+        self.job.processes.resume()
+        self._hooks.allow(self._limit, is_timed, self.steadies_heap)
+
+    def keep_ahead(self) -> None:
+        """Allow it a little more, before it has to wait."""
+        if trainers := [process for process in self.trainers if process.updates]:
+            front = max(trainers, key=lambda process: process.updates)
+            recent = front.ends[-10:]
+            pace = (recent[-1] - recent[0]) / (len(recent) - 1) if len(recent) > 1 else _AHEAD
+            margin = max(math.ceil(_AHEAD / max(pace, 1e-5)), 2)
+            if 2 * (self._limit - front.updates) <= margin:
+                self.allow(front.updates + margin)
+
+    def pause(self) -> None:
+        """Once it waits, or has ended. One call of Keras's may have made several steps."""
+        self.job.processes.pause()
+        self._limit = max(self._limit, min((p.updates for p in self.trainers), default=0))
+
+    def release(self) -> None:
+        self.job.processes.resume()
+        self._hooks.allow(None)
+
+    def sources(self) -> list[int]:
+        is_all = self._is_talkative or not self.trainers
+        return self.job.processes.sources(with_hooks=True) if is_all else self._hooks.sources()
+
+    def poll(self) -> None:
+        before = self.job.output_bytes
+        self.job.poll(0)
+        self._is_talkative |= self.job.output_bytes - before > _MUCH_OUTPUT and bool(self.turns)
+
+    def take_turn(self, step: int, is_timed: bool) -> None:
+        """Up to that step, or to its end. It is paused afterwards."""
+        first = self._limit
+        if self.scale.updates_for(step) <= first:
+            return
+        self.allow(self.scale.updates_for(step), is_timed)
+        wait_for([self])
+        if is_timed and self.is_waiting:
+            trainers = self.trainers
+            slowest = max(sum(process.seconds[first : self._limit]) for process in trainers)
+            own, used = sum(trainers[0].seconds[first : self._limit]), trainers[0].used
+            assert used
+            lost, waited = used.lost_and_waited(own)
+            self.turns.append(Turn(first, self._limit, slowest, lost, waited, used.sleeps > 0))
+
+    def require_progress(self, since: _Progress | None) -> _Progress | None:
+        """Raise if it will not come to wait. Gives when it last made a step."""
+        steps, now = self.job.steps, self.job.processes.now()
+        updates = sum(process.updates for process in steps.processes)
+        if any(process.fault for process in steps.processes):
+            raise Trouble(f"a step hook failed in {self.name}")
+        if not updates:
+            return None
+        if since is None or updates != since.updates:
+            return _Progress(updates, now)
+        if now - since.at > _LONGEST_TURN:
+            longest = np.nanmax([0.0, *steps.processes[0].seconds])
+            if now - since.at > _LONGEST_STEPS * longest:
+                raise Trouble(f"{self.name} made no step for {format_duration(now - since.at)}")
+        return since
+
+
+def wait_for(sides: Sequence[HookedSide]) -> None:
+    """Until each has gone as far as it may, and is paused, or has ended."""
+    going: dict[HookedSide, _Progress | None] = dict.fromkeys(sides)
+    while True:
+        for side in list(going):
+            if side.is_waiting or side.job.is_over:
+                side.pause()
+                del going[side]
+        if not going:
+            return
+        is_quiet = not select.select(
+            [s for side in going for s in side.sources()], [], [], _READ_EVERY
+        )[0]
+        for side, since in going.items():
+            side.poll()
+            if is_quiet or side.job.processes.now() - (since.at if since else 0) > _LONGEST_TURN:
+                going[side] = side.require_progress(since)
+
+
+class HookedRound:
+    """One round. Turns go in the order of `jobs`. `check` may raise, to end it early."""
+
+    def __init__(
+        self, jobs: Sequence[Job], logs: Path, gpus: Gpus, check: Callable[[], None]
+    ) -> None:
+        self._jobs, self._logs, self._gpus, self._check = jobs, logs, gpus, check
+        self._sides: list[HookedSide] = []
+        self._stack = contextlib.ExitStack()
+        self._began = time.perf_counter()
+
+    def open(self, request: TurnRequest) -> TurnRound:
+        """With no plan. See `Executor.open_turns`.
+
+        It has no runs if the openings were no guide to the rest, and then no plan either; or if
+        they left too few steps for turns.
+        """
+        return self._guarded(lambda: self._open(request))
+
+    def follow(self, plan: TurnPlan) -> TurnRound:
+        return self._guarded(lambda: self._follow(plan))
+
+    def _guarded(self, play: Callable[[], TurnRound]) -> TurnRound:
+        try:
+            with self._stack:
+                turns = play()
+        except Trouble as trouble:
+            turns = TurnRound(0.0, trouble=str(trouble))
+        seconds = time.perf_counter() - self._began
+        # Sides that started side by side have clocks that add up to more than the round took.
+        share = seconds / (sum(run.seconds for run in turns.runs) or 1.0)
+        runs = tuple(replace(run, seconds=run.seconds * share) for run in turns.runs)
+        return replace(turns, seconds=seconds, runs=runs)
+
+    def _open(self, request: TurnRequest) -> TurnRound:
+        env = self._controls(Steadying(hash_seed=request.steady)).env
+        openings: list[PilotRun] = []
+        for job in self._jobs:
+            side = self._start(job, env, keeps_sampling=True)
+            sampler = TraitSampler(side.job, self._gpus, self._logs)
+            opening = _Opening(side, sampler).watch()
+            sides = len(self._jobs)
+            if not (opening and may_go_over_to_turns([*openings, opening], sides, request.insist)):
+                return self._go_on_alone(side, sampler)
+            wait_for([side])
+            side.job.processes.stop_sampling()
+            if side.job.is_over:
+                return self._go_on_alone(side, sampler)
+            openings.append(opening)
+        plan = plan_from_openings(openings, request)
+        unplayed = TurnRound(0.0, plan=plan, openings=tuple((o.run, o.traits) for o in openings))
+        for side, scale in zip(self._sides, plan.scales, strict=True):
+            side.scale = scale
+        front = max(side.step for side in self._sides)
+        behind = (
+            (front - side.step) * opening.traits.pace.step
+            for side, opening in zip(self._sides, openings, strict=True)
+        )
+        if max(behind) > _LONGEST_CATCHING_UP * (plan.seconds or math.inf):
+            return unplayed
+        controls = self._controls(plan.steadying)
+        stop = self._play(plan, controls)
+        scales = [_confirmed_scale(*pair) for pair in zip(self._sides, openings, strict=True)]
+        if None in scales and not any(side.job.has_failed for side in self._sides):
+            return TurnRound(0.0)
+        for side, confirmed in zip(self._sides, scales, strict=True):
+            side.job.steps.keep_scale(confirmed or side.scale)
+        turns = self._finish(plan, controls, stop, [opening.run for opening in openings])
+        plan = replace(plan, scales=tuple(filter(None, scales)))
+        return replace(turns, plan=plan, openings=unplayed.openings)
+
+    def _go_on_alone(self, side: HookedSide, sampler: TraitSampler) -> TurnRound:
+        side.release()
+        earlier, self._sides = self._sides[:-1], [side]
+        for other in earlier:
+            other.job.processes.close()
+        run = side.job.watch(sampler.sample)
+        if earlier and run.status != "ok":  # perhaps for the port or the memory that another had
+            raise Trouble(f"{side.name} failed under turns ({run.cause})")
+        return TurnRound(0.0, alone=(run, sampler.traits() if run.status == "ok" else None))
+
+    def _follow(self, plan: TurnPlan) -> TurnRound:
+        controls = self._controls(plan.steadying)
+        for job, scale in zip(self._jobs, plan.scales, strict=True):
+            side = self._start(replace(job, scale=scale), controls.env, keeps_sampling=False)
+            side.steadies_heap = bool(controls.heap_env)
+            side.allow(scale.updates_for(plan.first_step))
+            if not plan.start_together:
+                wait_for([side])
+        wait_for(self._sides)
+        turns = self._finish(plan, controls, self._play(plan, controls))
+        if not turns.runs:
+            raise Trouble("a launch had too few steps to take turns")
+        return turns
+
+    def _controls(self, steadying: Steadying) -> NoiseControls:
+        return NoiseControls(steadying, self._jobs[0].seed, [job.case.env for job in self._jobs])
+
+    def _start(self, job: Job, env: dict[str, str], keeps_sampling: bool) -> HookedSide:
+        running = LocalJob(
+            job, self._logs, self._gpus, self._between_polls, env, keeps_sampling, takes_turns=True
+        )
+        self._sides.append(HookedSide(self._stack.enter_context(running), job.scale))
+        return self._sides[-1]
+
+    def _between_polls(self) -> None:
+        """A side that is woken still waits for its turn, and only its other threads run."""
+        self._check()
+        for processes in (side.job.processes for side in self._sides):
+            if (processes.paused_for() or 0.0) > LONGEST_PAUSE:
+                processes.resume()
+                time.sleep(_AWAKE)
+                processes.pause()
+
+    def _play(self, plan: TurnPlan, controls: NoiseControls) -> Stop | None:
+        """Gives why the turns ended, unless a side has."""
+        sides, chance = self._sides, random.Random(self._jobs[0].seed)
+        reached = max(side.step for side in sides) + _AFTER_STEADYING * plan.record_steps
+        reached = min(reached, plan.last_step)
+        for side in sides:
+            controls.pin(side.job.processes.members())
+            side.steadies_heap = bool(controls.heap_env)
+            side.take_turn(reached, is_timed=False)
+        members = [(process, process.restarts) for side in sides for process in side.trainers]
+        began = sample_at = time.perf_counter()
+        stop: Stop | None = None
+        while not (stop or any(side.job.is_over for side in sides)):
+            target = next_target(reached, plan, chance)
+            settled = reached + plan.settle * plan.record_steps
+            for side in sides:
+                if plan.settle and settled < target:
+                    side.take_turn(settled, is_timed=False)
+                side.take_turn(target, is_timed=True)
+            if any(process.inherited or process.restarts != count for process, count in members):
+                raise Trouble("its steps began again in the middle of the turns")
+            reached, now = max(side.step for side in sides), time.perf_counter()
+            if reached >= plan.last_step:
+                stop = "steps"
+            elif plan.seconds is not None and now - began >= plan.seconds:
+                stop = "steady" if len(sides[0].turns) >= MIN_TURNS else None
+            if plan.samples_memory and (stop or now >= sample_at):
+                sample_at = now + self._sample_memory() / _SAMPLING_SHARE
+        return None if any(side.job.is_over for side in sides) else stop
+
+    def _sample_memory(self) -> float:
+        """Of all sides at the same step, while all are alive. Gives the seconds that it took."""
+        began = time.perf_counter()
+        if not any(side.job.is_over for side in self._sides):
+            for side in self._sides:
+                side.job.processes.sample()
+        return time.perf_counter() - began
+
+    def _finish(
+        self,
+        plan: TurnPlan,
+        controls: NoiseControls,
+        stop: Stop | None,
+        openings: Sequence[Run] = (),
+    ) -> TurnRound:
+        """One at a time, since a job may save a checkpoint as it stops. A crash shows first."""
+        runs = {}
+        for side in sorted(
+            self._sides, key=lambda side: (not side.job.has_failed, not side.job.is_over)
+        ):
+            if stop is None and not side.job.is_over:  # far enough to show that another ended early
+                side.take_turn(round(_OUTLIVES * side.step), is_timed=False)
+            elif stop == "steps" and openings:  # it may be about to evaluate, exit or crash
+                side.release()
+                side.job.run_until()
+            side.job.processes.resume()
+            runs[side] = side.job.finish(_reason(side, stop), was_paused=True)
+            refuse_full_disk(runs[side], side.job.job.site.folder)
+            if runs[side].status != "ok":
+                raise Trouble(f"{side.name} failed under turns ({runs[side].cause})")
+        timed = [
+            TimedSide(
+                replace(runs[side], schedule="turns", steadying=controls.description),
+                side.scale,
+                side.turns,
+                np.array(lead.seconds),
+                lead.data_time(side.scale),
+                lead.is_asynchronous,
+                openings[index] if openings else None,
+            )
+            for index, side in enumerate(self._sides)
+            for lead in side.job.steps.processes[:1]
+        ]
+        if len(timed) < len(self._sides) or min(len(side.turns) for side in timed) < min(
+            len(timed), 2
+        ):
+            return TurnRound(0.0)
+        return TurnRound(0.0, *timed_runs(timed, plan))
+
+
+def _reason(side: HookedSide, stop: Stop | None) -> Stop | None:
+    """Why the job was stopped, in the words of an ordinary launch."""
+    case = side.job.job.case
+    if side.job.is_over:
+        return None
+    if stop == "steps" or case.steps:
+        return "steps"
+    return "duration" if case.duration else "steady"
+
+
+def _confirmed_scale(side: HookedSide, opening: PilotRun) -> StepScale | None:
+    """None if the log has since shown another step, or a rate, which pauses would spoil."""
+    trace, assumed = side.job.steps.snapshot(), side.scale
+    rate, scale = trace.series.get(THROUGHPUT), trace.scale
+    if not scale or (rate and not opening.prints_rate):
+        return None
+    if assumed.is_logged:
+        return assumed
+    is_same = (scale.updates, scale.steps, scale.offset) == (1, 1, assumed.offset)
+    return scale if is_same else None
+
+
+class _Opening:
+    """Watches a side that has just started, until it has been steady for a moment."""
+
+    def __init__(self, side: HookedSide, sampler: TraitSampler) -> None:
+        self._side, self._sampler, self._job = side, sampler, side.job
+        self._next_look = 0.0
+        self._traits: JobTraits | None = None
+
+    def watch(self) -> PilotRun | None:
+        """None if no hook fires, or the launch comes to its end first."""
+        job = self._job
+        if job.run_until(self._has_seen_enough) or job.is_over or not self._traits:
+            return None
+        most, least = (extreme(p.updates for p in job.steps.processes) for extreme in (max, min))
+        has_changed = any(p.inherited or not p.is_open for p in job.steps.processes)
+        if has_changed or most - least > 2 + _OUT_OF_STEP * most:
+            return None
+        case = job.job.case
+        run = replace(make_run(case.name, case, job.trace()), seconds=job.processes.now())
+        size = host.memory_in_use(job.processes.members())
+        memory = Series("MiB", "lower", np.zeros(1, np.int64), np.array([size]), value=size)
+        return PilotRun(
+            case, replace(run, metrics={**run.metrics, HOST_MEMORY: memory}), self._traits
+        )
+
+    def _has_seen_enough(self) -> bool:
+        self._side.keep_ahead()
+        self._sampler.sample()
+        steps, now = self._job.steps, self._job.processes.now()
+        if now < self._next_look or not (scale := steps.scale):
+            return False
+        self._next_look = now + _AHEAD / 2
+        lead, last_step = steps.processes[0], self._job.job.case.steps
+        seconds = scale.per_step(np.array(lead.seconds)) * scale.steps
+        seconds = seconds[np.isfinite(seconds)]
+        steady = seconds[find_warmup(seconds).records :]
+        is_far = last_step is not None and 3 * (steps.step or 0) >= last_step
+        if len(steady) >= _OPENING_RECORDS and (steady.sum() >= _OPENING_SECONDS or is_far):
+            self._traits = self._sampler.traits(searches_files=False)
+        return self._traits is not None

@@ -1,0 +1,171 @@
+"""From the turns that hooks have timed to each side's step time, over the same steps."""
+
+import statistics
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from trainpace.model.metric import (
+    DATA_TIME,
+    SPEEDS,
+    STARTUP_TIME,
+    STEP_TIME,
+    THROUGHPUT,
+    WALL_STEP_TIME,
+    declaration,
+)
+from trainpace.model.round import StepBreakdown, TurnPlan
+from trainpace.model.run import Floats, Run, Series, StepScale
+from trainpace.stats.summary import NOT_STEADY, find_warmup, steady_mean, throughput_of
+
+_STALL = 1.5  # times the 90th percentile of the timed steps; a choice
+_BATCHES = 10
+
+
+@dataclass(frozen=True)
+class Turn:
+    """The timed updates of one turn: those after `after`, up to `last`."""
+
+    after: int
+    last: int
+    seconds: float  # of the slowest rank
+    lost: float  # by the first rank's thread, to other processes or a virtual machine's host
+    waited: float
+    slept: bool
+
+
+@dataclass(frozen=True)
+class TimedSide:
+    """What one side of a round has given."""
+
+    run: Run
+    scale: StepScale
+    turns: Sequence[Turn]
+    seconds: Floats  # of each update of the first rank
+    data_time: Series | None
+    is_asynchronous: bool
+    opening: Run | None  # its first, unpaused steps
+
+
+def timed_runs(
+    sides: Sequence[TimedSide], plan: TurnPlan
+) -> tuple[tuple[Run, ...], tuple[StepBreakdown, ...]]:
+    """A turn counts only if every side has finished it."""
+    last = min(side.scale.step_at(side.turns[-1].last) for side in sides)
+    sides = [
+        replace(
+            side, turns=[t for t in side.turns if side.scale.step_at(t.after) < last] or side.turns
+        )
+        for side in sides
+    ]
+    times = [_step_times(side, plan) for side in sides]
+    start = max(_steady_from(time) for time in times)
+    runs = tuple(
+        _with_times(side, _from_step(time, start), plan)
+        for side, time in zip(sides, times, strict=True)
+    )
+    return runs, tuple(map(_breakdown, sides))
+
+
+def _step_times(side: TimedSide, plan: TurnPlan) -> Series:
+    """NaN before the first turn."""
+    first, last = side.turns[0].after, side.turns[-1].last
+    own, seconds = side.seconds[:last], np.full(last, np.nan)
+    for turn in side.turns:
+        # What a thread sleeps for goes on while it queues, so there the queue may cost nothing.
+        total = turn.seconds - (turn.lost if plan.steadying.unqueued and not turn.slept else 0.0)
+        # An asynchronous step's own time is only that of handing its work to the device.
+        shares = (
+            np.ones(turn.last - turn.after) if side.is_asynchronous else own[turn.after : turn.last]
+        )
+        seconds[turn.after : turn.last] = total * shares / shares.sum()
+    _fill_settling(seconds[first:], own[first:], side.is_asynchronous)
+    basis = side.run.metrics[STEP_TIME].basis if STEP_TIME in side.run.metrics else "hook"
+    steps, values = side.scale.steps_of(last), side.scale.per_step(seconds)
+    return Series("s", "lower", steps, values, "clock", basis=basis)
+
+
+def _fill_settling(seconds: Floats, own: Floats, is_asynchronous: bool) -> None:
+    """A step just after a pause counts at the mean of the usual ones, unless it is a stall.
+
+    So a rare stall has its true weight, wherever in a turn it falls.
+    """
+    settling = np.isnan(seconds)
+    if settling.any():
+        timed = seconds[~settling]
+        bound = np.inf if is_asynchronous else _STALL * np.quantile(timed, 0.9)
+        usual = timed[timed <= bound].mean()
+        seconds[settling] = np.where(own[settling] > bound, own[settling], usual)
+
+
+def _steady_from(time: Series) -> int:
+    """A warm-up may outlast the opening."""
+    first = int(np.argmax(np.isfinite(time.values)))
+    return int(time.steps[first + find_warmup(time.values[first:]).records])
+
+
+def _from_step(series: Series, start: int) -> Series:
+    warmup = min(int(np.searchsorted(series.steps, start)), len(series.steps) - 1)
+    return replace(series, warmup=warmup, value=steady_mean(series, warmup, rate=False))
+
+
+def _with_times(side: TimedSide, time: Series, plan: TurnPlan) -> Run:
+    """In place of the times that the run has from its own clock, which include the handovers."""
+    run, timed, opening = side.run, {STEP_TIME: time}, side.opening
+    rate, rough = run.metrics.get(THROUGHPUT), run.value(STEP_TIME)
+    if rate and rate.value and rough:
+        timed[THROUGHPUT] = replace(throughput_of(time, rate.value * rough), basis=rate.basis)
+    if side.data_time:
+        waits = side.data_time.values[: len(time.values)].copy()
+        is_timed = np.zeros(side.turns[-1].last)
+        for turn in side.turns:
+            is_timed[turn.after : turn.last] = 1
+        waits[side.scale.per_step(is_timed) == 0] = np.nan
+        data_time = replace(side.data_time, steps=time.steps, values=waits)
+        timed[DATA_TIME] = _from_step(data_time, int(time.steps[time.warmup]))
+    if opening:
+        timed = _timed_by_script(opening) | timed | {STEP_TIME: _with_warmup(time, opening)}
+    others = {
+        name: series
+        for name, series in run.metrics.items()
+        if not (kind := declaration(name, series.unit)).is_timed
+        and (kind.kind != "size" or plan.samples_memory)
+    }
+    warnings = tuple(text for text in run.warnings if text != NOT_STEADY)
+    return replace(run, metrics={STEP_TIME: time} | timed | others, warnings=warnings)
+
+
+def _timed_by_script(opening: Run) -> dict[str, Series]:
+    """Before the first pause its own timers are right, and so is the time that it took to start."""
+    return {
+        name: series
+        for name, series in opening.metrics.items()
+        if name == STARTUP_TIME
+        or (
+            series.origin == "log"
+            and name not in SPEEDS
+            and declaration(name, series.unit).is_timed
+        )
+    }
+
+
+def _with_warmup(time: Series, opening: Run) -> Series:
+    """The opening's steps before it was steady, so that a costlier warm-up can be told."""
+    early = opening.metrics.get(WALL_STEP_TIME) or opening.metrics[STEP_TIME]
+    if early.origin != "clock":
+        return time
+    values, places = time.values.copy(), np.searchsorted(time.steps, early.steps[: early.warmup])
+    values[places] = early.values[: early.warmup]
+    return replace(time, values=values)
+
+
+def _breakdown(side: TimedSide) -> StepBreakdown:
+    """The error of its waiting is by batch means."""
+    table = np.array([(t.last - t.after, t.seconds, t.lost, t.waited) for t in side.turns])
+    table[:, 0] *= side.scale.steps / side.scale.updates
+    steps, seconds, lost, waited = table.sum(axis=0)
+    batches = np.array_split(table, min(_BATCHES, len(table)))
+    waits = [batch[:, 3].sum() / batch[:, 0].sum() for batch in batches]
+    error = statistics.pstdev(waits) / len(waits) ** 0.5
+    return StepBreakdown(float(seconds / steps), float(lost / steps), float(waited / steps), error)

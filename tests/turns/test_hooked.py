@@ -1,0 +1,247 @@
+"""Real processes whose hooks hand the turns over. Nothing here depends on the machine's speed."""
+
+import itertools
+import os
+import signal
+
+import numpy as np
+import psutil
+import pytest
+from support.hooked import toy
+from support.project import alive, eventually, result
+
+from trainpace import compare_commands
+from trainpace.execute import hooked_turns
+from trainpace.execute.job import Job
+from trainpace.execute.local import LocalExecutor
+from trainpace.model.case import Case
+from trainpace.model.machine import RunEnvironment
+from trainpace.model.round import Steadying, TurnPlan, TurnRequest
+from trainpace.model.run import StepScale
+from trainpace.stats import interleaving
+
+
+def trainer(before="", during="pass", steps=10**6, seconds=0.005):
+    """Each side notes its steps in a file that all of them share."""
+    return toy(f"""
+        side, trace = sys.argv[1], os.open('trace', os.O_WRONLY | os.O_APPEND | os.O_CREAT)
+        {before}
+        for step in range(1, {steps} + 1):
+            time.sleep({seconds})
+            {during}
+            os.write(trace, f'{{side}} {{step}}\\n'.encode())
+            update(1 / step)
+    """)
+
+
+@pytest.fixture(autouse=True)
+def _brief(monkeypatch):
+    monkeypatch.setattr(hooked_turns, "_OPENING_SECONDS", 0.2)
+    monkeypatch.setattr(hooked_turns, "_AHEAD", 0.05)
+    monkeypatch.setattr(interleaving, "_SIDE_SECONDS", 0.4)
+
+
+def jobs_of(project, script, sides="ab", **settings):
+    project.write({"train.py": script})
+    site = RunEnvironment(project.folder)
+    return [Job(Case("a", f"python train.py {side}", **settings), site, 5, side) for side in sides]
+
+
+@pytest.fixture
+def open_turns(project):
+    def play(script, **settings):
+        jobs = jobs_of(project, script, **settings)
+        return LocalExecutor(project / "logs").open_turns(jobs, TurnRequest(True, False))
+
+    return play
+
+
+@pytest.fixture
+def follow(project):
+    def play(script, sides="ab", settle=0, scale=None, steadying=None, **settings):
+        scales = (scale or StepScale(),) * len(sides)
+        steadying, stride = steadying or Steadying(), scales[0].steps
+        plan = TurnPlan(2, settle, stride, 2, 60, (), steadying=steadying, scales=scales)
+        jobs = jobs_of(project, script, sides, **settings)
+        return LocalExecutor(project / "logs").take_turns(jobs, plan)
+
+    return play
+
+
+def stretches(project):
+    lines = [line.split() for line in (project / "trace").read_text().splitlines()]
+    groups = itertools.groupby(lines, lambda line: line[0])
+    return [[what for _, what in group] for _, group in groups]
+
+
+def test_the_first_round_goes_over_to_turns_with_no_launch_before_it(open_turns, project):
+    played = open_turns(trainer())
+    one, other = (run.metrics["step_time"] for run in played.runs)
+    assert sum(steps.count("1") for steps in stretches(project)) == 2
+    assert len(stretches(project)) > 6
+    assert (one.steps.tolist(), one.warmup) == (other.steps.tolist(), other.warmup)
+    for run in played.runs:
+        assert (run.schedule, run.stop, run.clock("step_time")) == ("turns", "steady", "hook")
+        assert all(map(run.value, ["throughput", "loss", "host_memory", "startup_time"]))
+    assert sum(run.seconds for run in played.runs) == pytest.approx(played.seconds)
+
+
+@pytest.mark.parametrize(
+    "script",
+    [
+        "for step in range(9): print('step', step, 'loss 1')",
+        trainer(steps=4),
+        trainer("import socket; server = socket.create_server(('127.0.0.1', 29617))", steps=150),
+    ],
+    ids=["no hook", "short", "fixed port"],
+)
+def test_a_job_that_cannot_take_turns_goes_on_as_an_ordinary_launch(open_turns, script):
+    played = open_turns(script)
+    run, _ = played.alone
+    assert (run.side, run.status, run.schedule, run.stop) == ("a", "ok", "launches", None)
+
+
+def test_a_second_side_that_crashes_beside_the_first_is_trouble_and_no_verdict(open_turns):
+    assert open_turns(trainer("assert side == 'a', 'busy'")).trouble.startswith("b failed under")
+
+
+def test_a_crash_after_the_last_wanted_step_is_seen(open_turns):
+    played = open_turns(trainer(steps=150) + "assert side == 'a', 'cannot save'", steps=150)
+    assert "cannot save" in played.trouble
+
+
+def test_a_step_that_the_log_shows_only_later_sets_the_round_aside(open_turns):
+    late = "step > 250 and print('step', step * 4, 'loss 1')"
+    played = open_turns(trainer(during=late, seconds=0.003), steps=1400)
+    assert not (played.runs or played.trouble or played.alone or played.plan)
+
+
+@pytest.mark.parametrize("sides", ["ab", "abc"])
+def test_sides_alternate_and_every_step_of_a_turn_is_timed(follow, project, sides):
+    played = follow(trainer(during="side == 'b' and time.sleep(0.03)"), sides)
+    assert len(stretches(project)) > 15 * len(sides)
+    assert np.isfinite(played.runs[0].metrics["step_time"].values[4:]).all()
+    assert 0.005 <= played.runs[0].value("step_time") < played.runs[1].value("step_time") / 2
+
+
+def test_a_stall_among_the_settling_steps_keeps_its_weight(follow):
+    run = follow(trainer(during="step % 20 == 19 and time.sleep(0.2)"), settle=3).runs[0]
+    times = run.metrics["step_time"]
+    assert times.steps[times.values > 0.2].tolist() == [19, 39, 59]
+
+
+def test_turns_end_at_the_scripts_own_steps(follow):
+    played = follow(trainer(), scale=StepScale(steps=4, is_logged=True))
+    assert played.runs[0].metrics["step_time"].steps.tolist() == list(range(4, 61, 4))
+
+
+def test_a_thread_of_a_waiting_side_does_not_run_ahead(follow, project):
+    ticks = "[(time.sleep(0.002), os.write(trace, side.encode() + b' worker\\n')) for _ in iter(int, 1)]"
+    worker = f"import threading; threading.Thread(target=lambda: {ticks}, daemon=True).start()"
+    assert follow(trainer(worker, seconds=0.02)).trouble is None
+    in_turns = list(itertools.dropwhile(lambda steps: "10" not in steps, stretches(project)))[:-4]
+    assert sum(steps.count("worker") for steps in in_turns) > 50
+    # Left running, it would cut into each of the other side's steps several times.
+    assert sum(set(steps) == {"worker"} for steps in in_turns) < 30
+
+
+def test_all_ranks_stop_at_one_step_and_the_slowest_sets_the_time(follow, project):
+    slow = "side == 'b' and os.environ['RANK'] == '1' and time.sleep(0.03)"
+    played = follow(trainer(during=slow), params={"devices": "2"})
+    assert played.runs[0].value("step_time") < 0.035 <= played.runs[1].value("step_time")
+    in_turns = list(itertools.dropwhile(lambda steps: "10" not in steps, stretches(project)))
+    for steps in in_turns[:-2]:
+        assert all(steps.count(step) == 2 for step in steps)
+
+
+def test_a_side_that_ends_early_is_outlived(follow):
+    played = follow(trainer(during="side == 'b' and step == 30 and sys.exit()"))
+    assert (played.runs[0].last_step >= 36, played.runs[1].last_step) == (True, 29)
+
+
+def test_a_crash_a_fault_and_a_hang_are_trouble(follow, monkeypatch):
+    def trouble(what):
+        return follow(trainer(during=f"side == 'b' and step == 20 and {what}")).trouble
+
+    assert trouble("1 / 0").startswith("b failed under turns (exit code 1: ZeroDivisionError")
+    assert trouble("update(None)") == "a step hook failed in b"
+    monkeypatch.setattr(hooked_turns, "_LONGEST_TURN", 1.0)
+    assert trouble("time.sleep(600)").startswith("b made no step for")
+
+
+def test_a_side_that_waits_long_is_woken_for_its_watchdogs(follow, project, monkeypatch):
+    monkeypatch.setattr(hooked_turns, "LONGEST_PAUSE", 0.2)
+    beats = "import signal; signal.signal(signal.SIGCONT, lambda *_: os.write(trace, b'a beat\\n'))"
+    waits = "side == 'b' and step == 1 and [time.sleep(0.05) for _ in iter(beaten, True)]"
+    beaten = "beaten = lambda: open('trace').read().count('beat') > 3"
+    assert follow(trainer(f"{beats}; {beaten}", waits), timeout=30).trouble is None
+
+
+def test_the_heap_is_steadied_from_within(follow, project):
+    note = "step in (1, 50) and print(faults(), file=open(side, 'a'))"
+    count = "resource.getrusage(resource.RUSAGE_SELF).ru_minflt"
+    # glibc maps a block of this size afresh each time, until it is told not to.
+    faults = (
+        "import ctypes, resource; libc = ctypes.CDLL(None); libc.mallopt(-3, 1 << 17); "
+        f"faults = lambda: [-{count} + (len(b'x' * (2**22 + step)) and {count}) for _ in 'abc'][-1]"
+    )
+    follow(trainer(faults, note), steadying=Steadying(allocator=True))
+    before, after = map(int, (project / "a").read_text().split())
+    assert after < before
+
+
+def test_a_large_slowdown_of_a_silent_script_is_decided_in_two_rounds(project):
+    project.write({"train.py": trainer(seconds="0.005 if side == 'a' else 0.02")})
+    report = compare_commands(
+        ["python train.py a", "python train.py b"], project.options(budget=300)
+    )
+    speed = result(report)
+    assert (speed.verdict, speed.schedule, speed.clock) == ("regression", "turns", "hook")
+    assert speed.rounds == 2
+
+
+def test_a_worse_loss_of_a_silent_script_is_a_regression(project):
+    script = trainer(steps=100).replace("update(1 / step)", "update((1 + (side == 'b')) / step)")
+    project.write({"train.py": script})
+    options = project.options(budget=300, tolerance=1.0)
+    report = compare_commands(["python train.py a", "python train.py b"], options)
+    assert (result(report, "loss").verdict, report.exit_code()) == ("regression", 1)
+
+
+def test_a_late_slowdown_is_found_by_running_on_in_turns(project, monkeypatch):
+    late = "side == 'b' and step > 400 and time.sleep(0.02)"
+    project.write({"train.py": trainer(during=late, steps=480, seconds=0.002)})
+    monkeypatch.setattr(interleaving, "_SIDE_SECONDS", 0.2)
+    options = project.options(budget=300, tolerance=0.2)
+    speed = result(compare_commands(["python train.py a", "python train.py b"], options))
+    assert (speed.verdict, speed.schedule, speed.steps[1] > 400) == ("regression", "turns", True)
+
+
+def test_a_side_with_no_hook_puts_both_on_the_logs_clock(project):
+    script = trainer(during="print('step', step, 'loss 1')", steps=40)
+    project.write({"train.py": script.replace("update(1 / step)", "side == 'a' and update()")})
+    options = project.options(budget=300, tolerance=1.0, schedule="launches")
+    speed = result(compare_commands(["python train.py a", "python train.py b"], options))
+    assert (speed.verdict, speed.clock) == ("unchanged", "lines")
+
+
+@pytest.fixture
+def mid_turn(project):
+    """trainpace, with one side stopped and the other running; and the processes of both."""
+    project.write({"train.py": trainer()})
+    sides = [word for side in "ab" for word in ("--command", f"python train.py {side}")]
+    with project.start("compare", *sides, "--steps", "100000") as process:
+        try:
+            eventually(lambda: (project / "trace").exists() and len(stretches(project)) > 8, 60)
+            children = psutil.Process(process.pid).children(recursive=True)
+            yield process, [child.pid for child in children if "train.py" in child.cmdline()]
+        finally:
+            process.kill()
+
+
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGINT, signal.SIGTSTP])
+def test_whatever_stops_trainpace_in_mid_turn_leaves_no_side(mid_turn, number):
+    process, pids = mid_turn
+    assert len(pids) == 2
+    os.killpg(process.pid, number)
+    eventually(lambda: not any(map(alive, pids)))
