@@ -113,7 +113,7 @@ def test_a_crash_after_the_last_wanted_step_is_seen(open_turns):
 def test_a_step_that_the_log_shows_only_later_sets_the_round_aside(open_turns):
     late = "step > 250 and print('step', step * 4, 'loss 1')"
     played = open_turns(trainer(during=late, seconds=0.003), steps=1400)
-    assert not (played.runs or played.trouble or played.alone or played.plan)
+    assert not any([played.runs, played.trouble, played.alone, played.plan])
 
 
 @pytest.mark.parametrize("sides", ["ab", "abc"])
@@ -136,7 +136,8 @@ def test_turns_end_at_the_scripts_own_steps(follow):
 
 
 def test_a_thread_of_a_waiting_side_does_not_run_ahead(follow, project):
-    ticks = "[(time.sleep(0.002), os.write(trace, side.encode() + b' worker\\n')) for _ in iter(int, 1)]"
+    tick = "time.sleep(0.002), os.write(trace, side.encode() + b' worker\\n')"
+    ticks = f"[({tick}) for _ in iter(int, 1)]"
     worker = f"import threading; threading.Thread(target=lambda: {ticks}, daemon=True).start()"
     assert follow(trainer(worker, seconds=0.02)).trouble is None
     in_turns = list(itertools.dropwhile(lambda steps: "10" not in steps, stretches(project)))[:-4]

@@ -304,8 +304,6 @@ def test_the_store_keeps_the_schedule_and_the_steadying(project):
         sides[1],
         "--schedule",
         "turns",
-        "--budget",
-        "1s",
         "--tolerance",
         "50%",
     )

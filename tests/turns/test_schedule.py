@@ -138,14 +138,13 @@ def test_gpu_turns_are_long_and_start_one_after_the_other():
     assert (plan.records * STEP, plan.settle * STEP, plan.start_together) == (1.5, 0.3, False)
 
 
-@pytest.mark.parametrize("budget", [1, 100])
-def test_memory_comes_from_ordinary_launches_which_go_on_until_it_is_decided(budget):
-    report, _ = compare(lambda job: {"memory": 200 if job.side == "head" else 100}, budget=budget)
+def test_memory_comes_from_ordinary_launches_which_go_on_until_it_is_decided():
+    report, _ = compare(lambda job: {"memory": 200 if job.side == "head" else 100}, budget=100)
     assert (result(report, "memory").verdict, result(report, "memory").schedule) == (
         "regression",
         "launches",
     )
-    assert (result(report).schedule, result(report).rounds) == ("turns", 3)
+    assert result(report).schedule == "turns"
 
 
 def test_throughput_is_work_over_the_paused_clock():
@@ -185,7 +184,7 @@ def test_waiting_that_steadying_took_away_is_not_blamed_on_the_turns():
 
 def test_longer_turns_are_not_begun_past_the_budget():
     report, _ = hidden_until(records=10, budget=5)
-    assert (result(report).schedule, result(report).verdict) == ("launches", "regression")
+    assert (result(report).schedule, result(report).verdict) == ("launches", "inconclusive")
 
 
 def test_turns_that_never_agree_are_given_up():

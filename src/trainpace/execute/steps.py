@@ -25,6 +25,7 @@ _REFIT = 1.25  # times as many records or updates, after which their scale is wo
 
 # With neither `steps` nor `duration`: (records, seconds) of steady state that are enough.
 ENOUGH_STEADY = ((30, 10.0), (5, 120.0))
+_LEAST_STEADY = 1 / 3  # of a launch that the budget cuts short; less would waste its start
 _SLOWER_SIDE = 3  # times as many seconds let a side stop short of where the first one did
 # Seconds of steps that the log gets to show what it calls a step, before hooks alone say that the
 # job has made its `steps`: if it has numbered none, and if it has.
@@ -245,7 +246,8 @@ class StopRule:
         arrivals = trace.arrivals[trace.steps >= summary.steady_from]
         span = arrivals[-1] - arrivals[0] if len(arrivals) else 0.0
         (many, briefly), (few, at_length) = ENOUGH_STEADY
-        if len(arrivals) >= few and (span >= at_length * factor or now >= allotted):
+        is_due = now >= allotted and span >= min(briefly * factor, _LEAST_STEADY * now)
+        if len(arrivals) >= few and (span >= at_length * factor or is_due):
             return True
         # The loss and the memory in a history depend on how far a launch goes.
         printed = self._steps.numbered_records if self._job.for_history else 0

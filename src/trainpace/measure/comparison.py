@@ -25,8 +25,6 @@ from trainpace.stats.summary import steps_covered
 
 # A base that has run before and now fails is flaky. Its round is dropped, up to this many times.
 _MAX_BASE_FAILURES = 3
-# However small the budget, a launch that runs on lasts this many times as long as a stopped one.
-_RUN_ON_FACTOR = 1.5
 # The base's launches that say how long its pauses are; more would only repeat them.
 _RECENT_LAUNCHES = 4
 
@@ -303,7 +301,7 @@ class CaseComparison(Task):
         if not (self.interleaving.plan and self.interleaving.plan.by_hooks):
             return None
         request.announce("running on")
-        seconds = max(request.run_on_seconds or 0.0, _RUN_ON_FACTOR * self.last_round_seconds)
+        seconds = request.run_on_seconds or 0.0
         jobs = {variant: variant.job(request.seed) for variant in variants}
         turns = self.interleaving.run_on(executor, jobs, seconds)
         for variant, run in zip(variants, turns.runs, strict=False):
@@ -319,13 +317,14 @@ class CaseComparison(Task):
         request: RoundRequest,
         current: OpenRound,
     ) -> None:
-        """The base comes first."""
+        """The base comes first. What it leaves of its share goes to the heads."""
+        seconds = request.run_on_seconds or 0.0
         for variant in variants:
             request.announce(f"{variant.side}, running on")
-            left = (request.run_on_seconds or 0.0) - sum(r.seconds for r in current.runs.values())
-            share = left / (len(variants) - len(current.runs))
+            left = seconds - sum(run.seconds for run in current.runs.values())
+            share = max(left / (len(variants) - len(current.runs)), seconds / len(variants))
             job = self._job(variant, request, current)
-            job = _running_on(job, self.runs[variant], share, current.runs.get(variants[0]))
+            job = _running_on(job, share, current.runs.get(variants[0]))
             current.add(variant, replace(executor.launch(job), ran_on=True))
 
     def _job(self, variant: Variant, request: RoundRequest, current: OpenRound) -> Job:
@@ -363,11 +362,9 @@ def _with_base_progress(job: Job, base: Sequence[Run]) -> Job:
     return replace(job, base_step=reached, base_gap=max(gaps, default=0.0))
 
 
-def _running_on(job: Job, earlier: Sequence[Run], seconds: float, base: Run | None) -> Job:
+def _running_on(job: Job, seconds: float, base: Run | None) -> Job:
     """The job, going on for about `seconds`. A head goes no further than the `base` could."""
-    ordinary = [run for run in earlier if run.schedule == "launches" and run.status == "ok"]
-    usual = min(run.seconds for run in ordinary or earlier)
-    duration, steps = max(seconds, _RUN_ON_FACTOR * usual), None
+    duration, steps = seconds, None
     if base and base.last_step and (base.stop or base.status != "ok"):
         steps = max(base.last_step - (base.status != "ok"), 1)
     case = replace(job.case, steps=steps, duration=duration, timeout=job.case.timeout + duration)

@@ -44,7 +44,7 @@ def init_suite(
         if words or (file.parent / "train.py").exists()
         else None
     )
-    file.write_text(_starter(command, run), encoding="utf-8")
+    file.write_text(_starter(command, run, options.hooks), encoding="utf-8")
     return file, run
 
 
@@ -73,7 +73,7 @@ def _quoted(text: str) -> str:
     return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")
 
 
-def _starter(command: str, run: Run | None) -> str:
+def _starter(command: str, run: Run | None, hooks: bool) -> str:
     name = _name(command)
     lines = [
         '# setup = "pip install ."  # once for each revision, cached',
@@ -82,6 +82,8 @@ def _starter(command: str, run: Run | None) -> str:
         f"[benchmark.{name}]",
         f"command = {_quoted(command)}",
     ]
+    if not hooks:
+        lines.append("hooks = false")
     if run and run.stop == "steady":  # a comparison would look at no step after these
         lines.append(f"# steps = {run.last_step}  # it was steady by then; later steps go unseen")
     elif run and run.stop:
