@@ -21,10 +21,6 @@ from .pytorch_wrapping import Wrapper
 _Arguments = Tuple[Any, ...]  # of the wrapped call, without its keywords
 
 
-class _Thread(threading.local):
-    depth = 0  # of optimizers' steps within one another
-
-
 class PyTorch(Framework):
     """Each `_before` method gives a token, and unless that is None, its `_after` gets it."""
 
@@ -34,32 +30,43 @@ class PyTorch(Framework):
     def __init__(self, torch: Any) -> None:
         self._torch = torch
         self._wrapper = Wrapper(torch)
-        self._iterations = Iterations()
-        self._losses = Losses(torch)
+        self._note = self._wrapper.note
+        self._devices: set[tuple[str, int | None]] = set()  # in use, but for the CPU
+        self._iterations = Iterations(torch, self._meet)
+        self._losses = Losses(torch, self._devices)
         self._batches = Batches(torch)
         self._inputs = Inputs(torch, self._wrapper)
-        self._thread = _Thread()
         self._trainer: threading.Thread | None = None
+        self._trainer_id: int | None = None
+        self._depth = 0  # of optimizers' steps within one another
+        self._is_drawing = False
+        # This is -1 outside a backward pass. A GPU's runs on threads of autograd's own.
+        self._graph_task = torch._C._current_graph_task_id
+        self._is_overridden = torch._C._has_torch_function_unary
+        self._lbfgs = torch.optim.LBFGS
         self._optimizer_classes: weakref.WeakSet[type] = weakref.WeakSet()
-        self._is_real: weakref.WeakKeyDictionary[Any, bool] = weakref.WeakKeyDictionary()
         self._has_stepped_in_backward = False
-        self._devices: set[tuple[str, int | None]] = set()  # in use, but for the CPU
+        self._captured: list[Any] = []  # optimizers whose step is in the CUDA graph being made
+        self._graphs: weakref.WeakKeyDictionary[Any, list[Any]] = weakref.WeakKeyDictionary()
 
     def install(self) -> None:
         torch, wrap = self._torch, self._wrapper.wrap
         wrap(torch.optim.Optimizer, "_patch_step_function", _first, self._after_new_optimizer)
         if hasattr(torch.autograd, "_engine_run_backward"):  # which autograd.grad calls too
-            wrap(torch.autograd, "_engine_run_backward", self._before_engine, self._after_backward)
+            wrap(
+                torch.autograd, "_engine_run_backward", self._before_backward, self._after_backward
+            )
             torch.autograd.graph._engine_run_backward = torch.autograd._engine_run_backward
         else:
             wrap(torch.autograd, "backward", self._before_backward, self._after_backward)
         scaler = getattr(torch.amp, "GradScaler", None) or torch.cuda.amp.GradScaler
         wrap(scaler, "__init__", _first, self._after_new_scaler)
         wrap(scaler, "_maybe_opt_step", self._before_scaled_step, self._after_step)
+        wrap(torch.cuda.CUDAGraph, "capture_end", _first, self._after_capture)
         loading = torch.utils.data.dataloader
         wrap(loading.DataLoader, "__iter__", self._before_iter, self._after_iter)
         wrap(loading._BaseDataLoaderIter, "__next__", self._before_next, self._after_next)
-        wrap(loading._BaseDataLoaderIter, "_next_index", self._before_index, self._after_index)
+        self._batches.count_indices(self._wrapper, loading._BaseDataLoaderIter)
 
     def is_asynchronous(self) -> bool:
         return bool(self._devices)
@@ -82,6 +89,8 @@ class PyTorch(Framework):
     def _is_training_here(self) -> bool:
         """Whether what this thread does now can be part of a step that is ours to report."""
         holder = loop.framework
+        if holder is self and threading.get_ident() == self._trainer_id:
+            return not (self._devices and self._is_capturing())
         if holder is not None and holder.precedence > self.precedence:
             return False
         trainer = self._trainer
@@ -91,12 +100,16 @@ class PyTorch(Framework):
             if self._torch.utils.data.get_worker_info() is not None:
                 loop.switch_off()
                 return False
-        cuda = self._torch.cuda
-        return not (cuda.is_initialized() and cuda.is_current_stream_capturing())
+        return not self._is_capturing()
 
-    def _is_in_backward(self) -> bool:
-        """It holds on autograd's own threads too, where a GPU's backward pass runs."""
-        return bool(self._torch._C._current_graph_task_id() != -1)
+    def _is_drawing_here(self) -> bool:
+        """The loop does not wait while another thread draws batches ahead for it."""
+        trainer_id = self._trainer_id or threading.main_thread().ident
+        return trainer_id == threading.get_ident() and self._is_training_here()
+
+    def _is_capturing(self) -> bool:
+        cuda = self._torch.cuda
+        return bool(cuda.is_initialized() and cuda.is_current_stream_capturing())
 
     def _after_new_optimizer(self, optimizer: Any, _: Any) -> None:
         self._optimizer_classes.add(type(optimizer))
@@ -108,63 +121,82 @@ class PyTorch(Framework):
         )
 
     def _before_step(self, arguments: _Arguments, keywords: Any) -> Any:
-        if self._is_in_backward():
+        if self._graph_task() != -1:
             self._has_stepped_in_backward = True
             return None
-        if not arguments or not self._is_training_here():
+        if not arguments:
             return None
-        if not self._thread.depth:
+        if not self._is_training_here():
+            if self._is_capturing():
+                self._captured.append(arguments[0])
+            return None
+        if self._note.receiver is not None:
             self._catch_up()
-        self._thread.depth += 1
-        return arguments[0], self._losses.count()
+        self._depth += 1
+        return arguments[0]
 
     def _before_scaled_step(self, arguments: _Arguments, keywords: Any) -> Any:
         """After an overflow the optimizer's step is not called, and yet the script counts one."""
         return self._before_step(arguments[1:], keywords)
 
-    def _after_step(self, token: Any, result: Any) -> None:
-        optimizer, losses_before = token
-        self._thread.depth -= 1
-        if isinstance(optimizer, self._torch.optim.LBFGS):  # the rest are those of its search
-            self._losses.keep_first(losses_before + 1)
-        if not self._thread.depth and not isinstance(result, BaseException):
+    def _after_step(self, optimizer: Any, result: Any) -> None:
+        self._depth -= 1
+        if isinstance(optimizer, self._lbfgs):  # the rest are those of its search
+            self._losses.keep_first()
+        if not self._depth and not isinstance(result, BaseException):
             self._update(optimizer)
+
+    def _after_capture(self, graph: Any, _: Any) -> None:
+        """A CUDA graph that holds an optimizer's step takes that step whenever it is replayed."""
+        self._graphs[graph], self._captured = self._captured[:1], []
+        if self._graphs[graph]:
+            self._wrapper.wrap(type(graph), "replay", self._before_replay, self._after_step)
+
+    def _before_replay(self, arguments: _Arguments, keywords: Any) -> Any:
+        optimizers = self._graphs.get(arguments[0])
+        if not optimizers:
+            return None
+        self._iterations.backwards += 1
+        return self._before_step((optimizers[0],), keywords)
 
     def _catch_up(self) -> None:
         """Count a step that Dynamo compiled whole, which could only leave a note."""
-        optimizer = self._wrapper.take_note()
-        if optimizer is not None:
+        optimizer, self._note.receiver = self._note.receiver, None
+        if not self._depth:
             self._update(optimizer)
 
-    def _before_engine(self, arguments: _Arguments, keywords: Any) -> Any:
-        is_backward = keywords.get("accumulate_grad", True)
-        return self._before_backward(arguments if is_backward else (), {})
-
     def _before_backward(self, arguments: _Arguments, keywords: Any) -> Any:
-        if self._is_in_backward() or not self._is_training_here():
+        if self._graph_task() != -1 or not self._is_training_here():
             return None
-        if not self._thread.depth:
+        if self._note.receiver is not None:
             self._catch_up()
         if not loop.step:  # the first torch.compile of PyTorch 2.0 and 2.1 unwraps every step
             for optimizer_class in list(self._optimizer_classes):
                 self._wrap_step(optimizer_class)
         self._iterations.backwards += 1
         self._batches.feed()
-        roots = arguments[0] if arguments else ()
-        with self._torch._C.DisableTorchFunction():
-            for root in roots if isinstance(roots, (tuple, list)) else (roots,):
-                if isinstance(root, self._torch.Tensor):
-                    self._losses.add(root)
-                    self._inputs.trace_back(root)
+        roots = arguments[0] if arguments and keywords.get("accumulate_grad", True) else ()
+        for root in roots if isinstance(roots, (tuple, list)) else (roots,):
+            if self._is_overridden(root):
+                with self._torch._C.DisableTorchFunction():
+                    self._add_root(root)
+            else:
+                self._add_root(root)
         return True
+
+    def _add_root(self, root: Any) -> None:
+        if isinstance(root, self._torch.Tensor):
+            self._losses.add(root)
+            if self._inputs.watcher:
+                self._inputs.trace_back(root)
 
     def _after_backward(self, _: Any, result: Any) -> None:
         has_stepped, self._has_stepped_in_backward = self._has_stepped_in_backward, False
-        if has_stepped and not self._thread.depth and not isinstance(result, BaseException):
+        if has_stepped and not self._depth and not isinstance(result, BaseException):
             self._update(self)  # which stands for the optimizers of all the parameters
 
     def _after_new_scaler(self, scaler: Any, _: Any) -> None:
-        self._losses.scalers.add(scaler)
+        self._losses.note_scaler(scaler)
         self._wrapper.wrap(type(scaler), "scale", self._before_scale, self._after_scale)
 
     def _before_scale(self, arguments: _Arguments, keywords: Any) -> Any:
@@ -177,7 +209,7 @@ class PyTorch(Framework):
             self._losses.note_scaling(unscaled, scaled)
 
     def _before_iter(self, arguments: _Arguments, keywords: Any) -> Any:
-        if not self._is_training_here():
+        if not self._is_drawing_here():
             return None
         self._batches.forget(getattr(arguments[0], "_iterator", None))  # of persistent workers
         return perf_counter()
@@ -186,68 +218,53 @@ class PyTorch(Framework):
         if isinstance(iterator, self._torch.utils.data.dataloader._BaseDataLoaderIter):
             self._batches.start(iterator, perf_counter() - began)
 
-    def _before_index(self, arguments: _Arguments, keywords: Any) -> Any:
-        return arguments[0] if self._is_training_here() else None
-
-    def _after_index(self, iterator: Any, indices: Any) -> None:
-        if not isinstance(indices, BaseException):
-            self._batches.order(iterator, indices)
-
     def _before_next(self, arguments: _Arguments, keywords: Any) -> Any:
-        if not self._is_training_here():
+        if self._is_drawing or not self._is_drawing_here():  # a dataset may wrap another loader
             return None
-        if not self._thread.depth:
+        if self._note.receiver is not None:
             self._catch_up()
-        return arguments[0], self._batches.enter(), perf_counter()
+        self._is_drawing = True
+        return arguments[0], perf_counter()
 
     def _after_next(self, token: Any, batch: Any) -> None:
-        iterator, is_outermost, began = token
-        if is_outermost:
-            is_foreign = loop.framework not in (None, self)
-            self._batches.leave(iterator, batch, perf_counter() - began, is_foreign)
+        seconds = perf_counter() - token[1]
+        self._is_drawing = False
+        self._batches.draw(token[0], batch, seconds, loop.framework not in (None, self))
 
     def _update(self, optimizer: Any) -> None:
         """An optimizer has taken its step, which may be the end of one of the script's."""
-        with self._torch._C.DisableTorchFunction():
-            if optimizer not in self._is_real:
-                self._is_real[optimizer] = self._examine(optimizer)
-            if not (self._is_real[optimizer] and self._iterations.ends_step(optimizer)):
-                return
-            if not loop.claim(self):
-                return
-            if self._iterations.take_false_start(loop.step):
+        if not (self._iterations.ends_step(optimizer) and loop.claim(self)):
+            return
+        if self._iterations.miscounted:
+            if self._iterations.miscounted == loop.step:
                 self._losses.forget()
                 loop.restart()
-            self._trainer = threading.current_thread()
-            self._end_step(loop.step + 1)
-
-    def _end_step(self, step: int) -> None:
+            self._iterations.miscounted = 0
+        if self._trainer_id != threading.get_ident():
+            self._trainer, self._trainer_id = threading.current_thread(), threading.get_ident()
+        step = loop.step + 1
         samples, waited = self._batches.end_step()
-        seen_by_modules = self._inputs.end_step(step, is_needed=not self._batches.has_loader)
-        if samples or seen_by_modules:
-            loop.add_samples(samples or seen_by_modules or 0)
+        if self._inputs.watcher or not self._batches.has_loader:
+            samples = self._inputs.end_step(step, not self._batches.has_loader) or samples
+        if samples:
+            loop.add_samples(samples)
         if waited is not None:
             loop.add_wait(waited)
         self._losses.end_step(step)
-        self._devices |= self._losses.devices
         if step & (step - 1) == 0:  # asking is slow, so it is done at steps 1, 2, 4 and so on
             self._find_gpus()
         loop.end_step()
 
-    def _examine(self, optimizer: Any) -> bool:
-        """Note its devices, and say whether it trains anything: a dry run's tensors are empty."""
-        tensors = parameters(optimizer)
-        if tensors and all(t.is_meta or type(t).__name__ == "FakeTensor" for t in tensors):
-            return False
-        devices = {tensor.device for tensor in tensors}
+    def _meet(self, optimizer: Any) -> None:
+        devices = {tensor.device for tensor in parameters(optimizer)}
         self._devices |= {(d.type, d.index) for d in devices if d.type not in ("cpu", "meta")}
-        return True
+        self._inputs.doubt()
 
     def _find_gpus(self) -> None:
         """Those that have held tensors. Waiting for any other would make a context on it."""
         for kind in ("cuda", "xpu"):
             gpus = getattr(self._torch, kind, None)
-            if hasattr(gpus, "max_memory_allocated") and gpus and gpus.is_initialized():
+            if gpus and hasattr(gpus, "max_memory_allocated") and gpus.is_initialized():
                 indices = range(gpus.device_count())
                 self._devices |= {(kind, i) for i in indices if gpus.max_memory_allocated(i)}
 

@@ -8,23 +8,25 @@ feeds one step after another. Batches that are drawn ahead, as Accelerate does, 
 from __future__ import annotations
 
 import collections
-import weakref
+import functools
+import operator
 from typing import Any
 
 from .loop import loop
+from .pytorch_wrapping import Wrapper
 
 _MOST_BATCHES = 4096  # that a pass keeps in mind; more than any accumulation or prefetch
 _MOST_PASSES = 64  # between two steps
 _MOST_LEAVES = 16  # of a batch that are looked at
+# Attributes that we give a loader's iterator, which PyTorch refuses to pickle or copy anyway.
+_PASS, _ORDERED = "_trainpace_pass", "_trainpace_ordered"
 
 
 class _Pass:
     """One iteration over a loader."""
 
-    def __init__(self, loader: int) -> None:
-        self.loader = loader
-        # The sizes of the batches that have been asked of the dataset, and of those that have come.
-        self.ordered: collections.deque[int | None] = collections.deque(maxlen=_MOST_BATCHES)
+    def __init__(self, loader: int, is_stream: bool) -> None:
+        self.loader, self.is_stream = loader, is_stream
         self.sizes: collections.deque[int | None] = collections.deque(maxlen=_MOST_BATCHES)
         self.drawn = 0  # batches, in the step in progress
         self.waited = 0.0  # likewise
@@ -39,43 +41,44 @@ class _Pass:
 class Batches:
     def __init__(self, torch: Any) -> None:
         self._torch = torch
-        self._passes: weakref.WeakKeyDictionary[Any, _Pass] = weakref.WeakKeyDictionary()
         self._pending: list[_Pass] = []  # with batches or a wait, the last one drawn from last
-        self._is_drawing = False
+        self._is_grad_enabled = torch.is_grad_enabled
         self._backwards = 0  # in the step in progress
         self._previous: set[int] | None = None  # the loaders that fed the last step
         self._training: set[int] = set()
-        self._per_step: int | None = None  # batches
+        # The batches of the last two steps in mid-pass, of which one may have ended an epoch early.
+        self._usual: collections.deque[int] = collections.deque(maxlen=2)
+        self.has_loader = False
+        self._steady: _Pass | None = None  # gives each step one batch, which is the quick case
         self._has_left_first = False  # the first step's batches are still in the queue
 
-    @property
-    def has_loader(self) -> bool:
-        return bool(self._training)
+    def count_indices(self, wrapper: Wrapper, iterator_class: Any) -> None:
+        """The number of indices is that of the samples, whatever shape collation gives them."""
+        original = iterator_class._next_index
+
+        def next_index(iterator: Any) -> Any:
+            indices = original(iterator)
+            attributes = iterator.__dict__
+            if _ORDERED not in attributes:
+                attributes[_ORDERED] = collections.deque(maxlen=_MOST_BATCHES)
+            is_batch = type(indices) is list or attributes.get("_auto_collation")
+            attributes[_ORDERED].append(operator.length_hint(indices) if is_batch else 0)
+            return indices
+
+        iterator_class._next_index = functools.update_wrapper(wrapper.hide(next_index), original)
 
     def forget(self, iterator: Any) -> None:
-        if iterator is not None:
-            self._passes.pop(iterator, None)
+        for name in (_PASS, _ORDERED):
+            getattr(iterator, "__dict__", {}).pop(name, None)
 
     def start(self, iterator: Any, seconds: float) -> None:
         """An iterator has been made, which is when its workers start."""
-        self._pass(iterator).waited += seconds
+        (vars(iterator).get(_PASS) or self._begin(iterator)).waited += seconds
 
-    def order(self, iterator: Any, indices: Any) -> None:
-        """The number of indices is that of the samples, whatever shape collation gives them."""
-        is_batch = isinstance(indices, list) or (
-            iterator._auto_collation and hasattr(indices, "__len__")
-        )
-        self._pass(iterator).ordered.append(len(indices) if is_batch else None)
-
-    def enter(self) -> bool:
-        """Whether this draw is the script's, and not that of a dataset which wraps a loader."""
-        was_drawing, self._is_drawing = self._is_drawing, True
-        return not was_drawing
-
-    def leave(self, iterator: Any, batch: Any, seconds: float, is_foreign: bool) -> None:
+    def draw(self, iterator: Any, batch: Any, seconds: float, is_foreign: bool) -> None:
         """With `is_foreign`, another framework ends the steps, and counts their samples."""
-        self._is_drawing = False
-        current = self._pass(iterator)
+        attributes = iterator.__dict__
+        current = attributes.get(_PASS) or self._begin(iterator)
         current.waited += seconds
         if is_foreign:
             self._lend_wait(current)
@@ -83,8 +86,11 @@ class Batches:
         if isinstance(batch, BaseException):
             current.is_exhausted = isinstance(batch, StopIteration)
         else:
-            size = self._size(current, iterator, batch)
-            if not (current.has_trained or self._torch.is_grad_enabled()):
+            ordered = attributes.get(_ORDERED)
+            size = ordered.popleft() if ordered else 0
+            if current.is_stream or not size:
+                size = self._measure(current, batch, size)
+            if not (current.has_trained or self._is_grad_enabled()):
                 return
             current.sizes.append(size)
             current.drawn += 1
@@ -96,6 +102,9 @@ class Batches:
     def feed(self) -> None:
         """Backward has been called, on batches from each loader's latest pass."""
         self._backwards += 1
+        if len(self._pending) == 1 and self._pending[0].has_trained:  # as in nearly every step
+            self._pending[0].feeds_step = bool(self._pending[0].sizes)
+            return
         latest = {
             each.loader: each
             for each in self._pending
@@ -108,19 +117,35 @@ class Batches:
         """The step's samples and its wait, each None unless it is certain."""
         if not self._backwards:
             self.feed()
+        pending = self._pending
+        if not pending:
+            self._backwards, self._previous = 0, set()
+            return None, None
+        current = pending[0]
+        if current is self._steady and len(pending) == current.drawn == 1 and current.feeds_step:
+            result = current.sizes.popleft(), current.waited
+            current.drawn, current.waited, current.feeds_step = 0, 0.0, False
+            self._backwards, self._pending = 0, pending if current.sizes else []
+            return result
+        return self._sort_out()
+
+    def _sort_out(self) -> tuple[int | None, float | None]:
         feeding = [each for each in self._pending if each.feeds_step]
         loaders = self._choose({each.loader for each in feeding})
         feeding = [each for each in feeding if each.loader in loaders]
         waits = [e.waited for e in self._pending if e.has_trained and e.loader in loaders]
-        samples = self._take(feeding) if len(loaders) == 1 else None
+        is_clear = len(loaders) == 1  # of two, one may be evaluated at every step
+        samples = self._take(feeding) if is_clear else None
         for each in self._pending:
             each.steps += each.feeds_step
             each.drawn, each.waited, each.feeds_step = 0, 0.0, False
-            if len(loaders) != 1 or each not in feeding:
+            if not is_clear or each not in feeding:
                 each.sizes.clear()
         self._pending = [each for each in feeding if each.sizes]
+        is_steady = len(feeding) == len(self._previous or ()) == 1 and list(self._usual) == [1, 1]
+        self._steady = feeding[0] if is_steady and not self._has_left_first else None
         self._backwards = 0
-        return samples, sum(waits) if waits else None
+        return samples, sum(waits) if waits and is_clear else None
 
     def _choose(self, feeding: set[int]) -> set[int]:
         """Those of the loaders that train. The others gave this step a batch by coincidence."""
@@ -130,15 +155,13 @@ class Batches:
             loaders = feeding & (self._training | (self._previous or set()))
         self._previous = feeding
         if loaders and loaders != self._training:
-            self._training, self._per_step = loaders, None
+            self._training, self.has_loader = loaders, True
+            self._usual.clear()
         return loaders
 
     def _take(self, passes: list[_Pass]) -> int | None:
         """Take the step's batches off the front of the queue, and give their samples."""
-        drawn = sum(each.drawn for each in passes)
-        if drawn and all(each.steps and not each.is_exhausted for each in passes):
-            self._per_step = drawn  # in mid-pass, as many are drawn as are used
-        count = self._per_step or (drawn if drawn in (1, self._backwards) else None)
+        count = self._count_used(passes)
         if count is None:
             self._has_left_first = True
             return None
@@ -152,6 +175,16 @@ class Batches:
         self._has_left_first = False
         return None if None in sizes else sum(size or 0 for size in sizes)
 
+    def _count_used(self, passes: list[_Pass]) -> int | None:
+        """In mid-pass a step uses as many batches as it draws. At either end it may not."""
+        drawn = sum(each.drawn for each in passes)
+        if drawn and all(each.steps and not each.is_exhausted for each in passes):
+            self._usual.append(drawn)
+            return drawn
+        if drawn == self._backwards > 2:  # two might be a GAN's, with one batch drawn ahead
+            return drawn
+        return max(self._usual, default=drawn if drawn in (1, self._backwards) else None)
+
     def _lend_wait(self, current: _Pass) -> None:
         """Here a loader trains if exactly one step has ended between two of its batches."""
         if current.drawn_at == loop.step - 1:
@@ -161,21 +194,16 @@ class Batches:
             loop.add_wait(current.waited)
         current.waited = 0.0
 
-    def _pass(self, iterator: Any) -> _Pass:
-        current = self._passes.get(iterator)
-        if current is None:
-            current = self._passes[iterator] = _Pass(id(iterator._index_sampler))
+    def _begin(self, iterator: Any) -> _Pass:
+        is_stream = isinstance(iterator._dataset, self._torch.utils.data.IterableDataset)
+        current = vars(iterator)[_PASS] = _Pass(id(iterator._index_sampler), is_stream)
         return current
 
-    def _size(self, current: _Pass, iterator: Any, batch: Any) -> int | None:
-        ordered = current.ordered.popleft() if current.ordered else None
-        is_stream = isinstance(iterator._dataset, self._torch.utils.data.IterableDataset)
-        if ordered is not None and not is_stream:
-            return ordered
+    def _measure(self, current: _Pass, batch: Any, ordered: int) -> int | None:
         with self._torch._C.DisableTorchFunction():
             lengths = self._leading_dimensions(batch)
         length = lengths.pop() if len(lengths) == 1 else None
-        if ordered is None:  # the dataset makes its own batches
+        if not ordered:  # the dataset makes its own batches
             return length
         current.is_batch_first |= length == ordered  # a stream's last batch may be short
         return min(length, ordered) if length and current.is_batch_first else ordered

@@ -12,10 +12,11 @@ import threading
 import weakref
 from typing import Any
 
-from .loop import guarded, loop
+from .loop import loop
 from .pytorch_wrapping import Wrapper
 
 _WATCHED = frozenset((2, 3, 4, 16, 64, 256, 1024, 4096))  # the first shows whether there is need
+_MOST_DOUBTS = 8  # since some scripts make an optimizer for every step
 _MARK = "trainpace"  # a key of an autograd node's metadata
 _MOST_LEAVES = 16  # of a call's result that are marked
 
@@ -42,15 +43,20 @@ class Inputs:
         self._torch = torch
         self._wrapper = wrapper
         self._original: Any = None
-        self._watcher: Any = None  # while a step is watched
+        self.watcher: Any = None  # while a step is watched
         self._calls: list[_Call] = []  # that led to a backward pass in it
         self._is_ambiguous = False
         self._rows: int | None = None
+        self._doubts = 0
+        self._is_in_doubt = False
+
+    def doubt(self) -> None:
+        """A new optimizer may begin another phase of training, so watch the next step."""
+        self._doubts += 1
+        self._is_in_doubt = self._doubts <= _MOST_DOUBTS
 
     def trace_back(self, root: Any) -> None:
-        """Find the calls that led to this backward pass."""
-        if self._watcher is None:
-            return
+        """Find the calls that led to this backward pass, in a step that is watched."""
         calls, nodes, seen = set(), [root.grad_fn], set()
         while nodes:
             node = nodes.pop()
@@ -66,18 +72,20 @@ class Inputs:
                 self._calls.append(call)
 
     def end_step(self, step: int, is_needed: bool) -> int | None:
-        if self._watcher is not None:
+        was_watched = self.watcher is not None
+        if was_watched:
             self._stop_watching()
         if self._is_ambiguous or not is_needed:
             return None
-        if step + 1 in _WATCHED and not _has_compiled():
+        is_in_doubt, self._is_in_doubt = self._is_in_doubt, False
+        if (is_in_doubt or step + 1 in _WATCHED) and not _has_compiled():
             self._watch()
-        return self._rows
+        return None if is_in_doubt and not was_watched else self._rows
 
     def _stop_watching(self) -> None:
-        if self._torch.nn.Module.__call__ is self._watcher:
+        if self._torch.nn.Module.__call__ is self.watcher:
             self._torch.nn.Module.__call__ = self._original
-        calls, self._calls, self._watcher = self._calls, [], None
+        calls, self._calls, self.watcher = self._calls, [], None
         rows = sum(call.rows or 0 for call in calls)
         is_clear = len({call.module for call in calls}) == 1 and all(call.rows for call in calls)
         self._is_ambiguous |= not is_clear or self._rows not in (None, rows)
@@ -86,7 +94,7 @@ class Inputs:
     def _watch(self) -> None:
         base, thread = self._torch.nn.Module, threading.get_ident()
         original = self._original = base.__call__
-        aside, mark, is_tracing = self._wrapper.aside, guarded(self._mark), self._wrapper.is_tracing
+        aside, mark, is_tracing = self._wrapper.aside, self._mark, self._wrapper.is_tracing
 
         def watcher(module: Any, /, *arguments: Any, **keywords: Any) -> Any:
             if is_tracing() or base.__call__ is not watcher or threading.get_ident() != thread:
@@ -95,22 +103,22 @@ class Inputs:
             try:
                 result = original(module, *arguments, **keywords)
             finally:
-                if self._watcher is watcher and loop.is_on and base.__call__ is original:
+                if self.watcher is watcher and loop.is_on and base.__call__ is original:
                     base.__call__ = watcher
-            aside(mark, module, (*arguments, *keywords.values()), result)
+            aside(mark, (module, *arguments, *keywords.values()), result)
             return result
 
-        base.__call__ = self._watcher = self._wrapper.hide(watcher)
+        base.__call__ = self.watcher = self._wrapper.hide(watcher)
 
-    def _mark(self, module: Any, arguments: tuple[Any, ...], result: Any) -> None:
+    def _mark(self, arguments: tuple[Any, ...], result: Any) -> None:
         """The mark is on the result's graph, so it keeps nothing alive and goes with the graph."""
         with self._torch._C.DisableTorchFunction():
-            inputs = self._tensors(arguments)
+            inputs = self._tensors(arguments[1:])
             nodes = [t.grad_fn for t in self._tensors(result) if t.grad_fn is not None]
             if nodes and inputs and all(tensor.grad_fn is None for tensor in inputs):
                 if inputs[0].layout != self._torch.strided or inputs[0].is_inference():
                     return
-                call = _Call(module, inputs[0])
+                call = _Call(arguments[0], inputs[0])
                 for node in nodes:
                     node.metadata[_MARK] = call
 

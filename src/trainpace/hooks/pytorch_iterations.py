@@ -12,7 +12,7 @@ import functools
 import sys
 import weakref
 from types import CodeType, FrameType
-from typing import Any
+from typing import Any, Callable
 
 # A loop of more steps than this is the training loop, and whatever steps outside it does so once
 # an epoch. WGAN's critic takes 5.
@@ -25,6 +25,8 @@ class _Optimizer:
     def __init__(self, optimizer: Any) -> None:
         self.reference = weakref.ref(optimizer)
         self.parameters = {id(parameter) for parameter in parameters(optimizer)}
+        # The tensors of a dry run are empty.
+        self.is_real = not self.parameters or not all(map(_is_empty, parameters(optimizer)))
         self.backwards: int | None = None  # in the process, when it last stepped
         self._stack: list[tuple[CodeType, int]] = []
         frame: FrameType | None = sys._getframe()
@@ -46,30 +48,32 @@ class _Optimizer:
 
 
 class Iterations:
-    def __init__(self) -> None:
+    def __init__(self, torch: Any, on_new: Callable[[Any], None]) -> None:
         self.backwards = 0  # passes, in this process
+        self.miscounted = 0  # steps in a row that have just turned out to be an inner loop's
+        self._torch, self._on_new = torch, on_new
         self._known: weakref.WeakKeyDictionary[Any, _Optimizer] = weakref.WeakKeyDictionary()
         self._leader: _Optimizer | None = None  # which ended the last iteration
         self._led = 0  # iterations in a row
         self._steps: dict[_Optimizer, int] = {}  # of each other optimizer since then
-        self._miscounted = 0
 
     def ends_step(self, stepped: Any) -> bool:
         """Whether the step that this optimizer has just taken ends an iteration."""
-        optimizer = self._known.get(stepped)
+        leader = self._leader
+        is_leader = leader is not None and leader.reference() is stepped
+        optimizer = leader if is_leader else self._known.get(stepped)
         is_new = optimizer is None
         if optimizer is None:
-            optimizer = self._known[stepped] = _Optimizer(stepped)
-        elif 0 < self.backwards == optimizer.backwards:
-            return False  # the same gradients again: ZeRO-3 steps once for each of its groups
+            optimizer = self._meet(stepped)
+        if not optimizer.is_real or 0 < self.backwards == optimizer.backwards:
+            return False  # ZeRO-3 steps once for each of its groups, on the same gradients
         optimizer.backwards = self.backwards
-        leader = self._leader
         if leader is None or optimizer is leader:
             return self._lead(optimizer)
         if is_new and self._led <= _LONGEST_INNER_LOOP and optimizer.depth < leader.depth:
-            self._miscounted = self._led if self._led > 1 else 0
+            self.miscounted = self._led if self._led > 1 else 0
             self._lead(optimizer)
-            return bool(self._miscounted)
+            return bool(self.miscounted)
         if is_new and optimizer.replaces(leader):
             return self._lead(optimizer)
         steps = self._steps[optimizer] = self._steps.get(optimizer, 0) + 1
@@ -77,16 +81,22 @@ class Iterations:
             return False
         return self._lead(optimizer)
 
-    def take_false_start(self, counted: int) -> bool:
-        """Whether all the steps counted so far have turned out to be those of an inner loop."""
-        miscounted, self._miscounted = self._miscounted, 0
-        return 0 < counted == miscounted
+    def _meet(self, stepped: Any) -> _Optimizer:
+        with self._torch._C.DisableTorchFunction():
+            optimizer = self._known[stepped] = _Optimizer(stepped)
+            if optimizer.is_real:
+                self._on_new(stepped)
+        return optimizer
 
     def _lead(self, optimizer: _Optimizer) -> bool:
         self._led = self._led + 1 if optimizer is self._leader else 1
         self._leader = optimizer
         self._steps.clear()
         return True
+
+
+def _is_empty(tensor: Any) -> bool:
+    return tensor.is_meta or type(tensor).__name__ == "FakeTensor"
 
 
 def parameters(optimizer: Any) -> list[Any]:

@@ -18,9 +18,9 @@ _READABLE = ("cuda", "xpu", "mps")  # to read a lazy device such as XLA would ma
 class Losses:
     """A term is a float where the loss was on a CPU, and otherwise a copy on its device."""
 
-    def __init__(self, torch: Any) -> None:
-        self.scalers: weakref.WeakSet[Any] = weakref.WeakSet()
-        self.devices: set[tuple[str, int | None]] = set()
+    def __init__(self, torch: Any, devices: set[tuple[str, int | None]]) -> None:
+        self._scalers: list[weakref.ref[Any]] = []
+        self._devices = devices  # in use, to which those of the losses are added
         self._torch = torch
         self._unscaled: collections.deque[tuple[Any, Any]] = collections.deque(maxlen=16)
         self._terms: list[tuple[Any, Any]] = []  # each with the place where it is averaged, if any
@@ -28,34 +28,42 @@ class Losses:
         self._on_device: collections.deque[Any] = collections.deque(maxlen=_MOST_UNREAD)
         self._on_the_way: list[tuple[Any, Any, Any]] = []  # steps, their copies, and events
         self._fetch_at = 0.0
+        self._tensor, self._count_modes = torch.Tensor, torch._C._len_torch_dispatch_stack
+        self._has_several: bool | None = None  # terms in some step; unknown before the first
+
+    def note_scaler(self, scaler: Any) -> None:
+        self._scalers = [each for each in self._scalers if each()] + [weakref.ref(scaler)]
 
     def note_scaling(self, unscaled: Any, scaled: Any) -> None:
         """GradScaler's factor changes as it runs, and to read it would wait for the device."""
         if isinstance(unscaled, (list, tuple)) and isinstance(scaled, (list, tuple)):
             for pair in zip(unscaled, scaled):
                 self.note_scaling(*pair)
-        elif isinstance(scaled, self._torch.Tensor) and scaled is not unscaled:
+        elif isinstance(scaled, self._tensor) and scaled is not unscaled and scaled.numel() == 1:
             self._unscaled.append((weakref.ref(scaled), self._term(unscaled)))
 
     def add(self, root: Any) -> None:
         if root.numel() != 1 or len(self._terms) > _MOST_TERMS:
             return
-        if self.scalers and any(getattr(s, "_scale", None) is not None for s in self.scalers):
+        if self._scalers and any(getattr(s(), "_scale", None) is not None for s in self._scalers):
             terms = (term for scaled, term in self._unscaled if scaled() is root)
             self._terms.append(next(terms, (None, None)))
         else:
             self._terms.append(self._term(root))
 
-    def count(self) -> int:
-        return len(self._terms)
-
-    def keep_first(self, count: int) -> None:
-        del self._terms[count:]
+    def keep_first(self) -> None:
+        del self._terms[1:]
 
     def end_step(self, step: int) -> None:
         terms, self._terms = self._terms, []
-        if not 0 < len(terms) <= _MOST_TERMS:
-            return
+        has_places = self._has_several is not False
+        self._has_several = self._has_several or len(terms) > 1
+        if len(terms) == 1 and type(terms[0][0]) is float:
+            self._ready.append((step, terms[0][0]))
+        elif len(terms) == 1 or (has_places and 0 < len(terms) <= _MOST_TERMS):
+            self._combine(step, terms)
+
+    def _combine(self, step: int, terms: list[tuple[Any, Any]]) -> None:
         places = [place for _, place in terms]
         total, copies = 0.0, []
         for value, place in terms:
@@ -79,14 +87,16 @@ class Losses:
     def take(self, has_waited: bool) -> list[tuple[int, float]]:
         if self._on_device and (has_waited or monotonic() >= self._fetch_at):
             self._fetch_at = monotonic() + _FETCH_EVERY
-            if has_waited or all(kind != "mps" for kind, _ in self.devices):
-                self._fetch(has_waited)
+            if has_waited or all(kind != "mps" for kind, _ in self._devices):
+                with self._torch._C.DisableTorchFunction():
+                    self._fetch(has_waited)
         while self._on_the_way:
             steps, copies, events = self._on_the_way[0]
             if not (has_waited or all(event.query() for event in events)):
                 break
             del self._on_the_way[0]
-            values = {device: iter(copy.tolist()) for device, copy in copies.items()}
+            with self._torch._C.DisableTorchFunction():
+                values = {device: iter(copy.tolist()) for device, copy in copies.items()}
             for step, total, terms in steps:
                 rest = sum(weight * next(values[term.device]) for weight, term in terms)
                 self._ready.append((step, total + rest))
@@ -111,24 +121,26 @@ class Losses:
         self._on_the_way.append((steps, copies, events))
 
     def _term(self, loss: Any) -> tuple[Any, Any]:
-        return self._value(loss), _averaging_place(loss.grad_fn)
+        place = None if self._has_several is False else _averaging_place(loss.grad_fn)
+        return self._value(loss), place
 
     def _value(self, loss: Any) -> Any:
         """None where reading it would be seen by the script, or would give only a part of it."""
         torch = self._torch
-        if type(loss) is not torch.Tensor:
+        if type(loss) is not self._tensor:
             if hasattr(loss, "placements") and all(p.is_replicate() for p in loss.placements):
                 loss = loss._local_tensor  # of a DTensor
             if type(loss).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
                 return None
-        if torch._C._len_torch_dispatch_stack() or loss.numel() != 1 or loss.is_complex():
+        if self._count_modes():
             return None
         if loss.is_cpu:
-            return float(loss.item())
+            value = loss.item()
+            return value if type(value) is float else None
         device = loss.device
-        if device.type not in _READABLE:
+        if device.type not in _READABLE or loss.is_complex():
             return None
-        self.devices.add((device.type, device.index))
+        self._devices.add((device.type, device.index))
         # A copy, since the script may change its tensor in place, or a CUDA graph overwrite it.
         return loss.detach().reshape(()).to(torch.float32, copy=True)
 

@@ -6,10 +6,15 @@ import functools
 from types import SimpleNamespace
 from typing import Any, Callable
 
-from .loop import guarded
+from .loop import guarded, loop
 
 # A warning's `stacklevel` does not count a frame whose file has both of the last two words.
 _HIDDEN_FILE = "<trainpace hook, hidden like importlib._bootstrap>"
+
+
+@guarded
+def _raise_guarded(error: Exception) -> None:
+    raise error
 
 
 class _Link:
@@ -35,14 +40,19 @@ class Wrapper:
             getattr(compiler, "is_dynamo_compiling", None) or torch._utils.is_compiling
         )
         # Compiled code cannot call us without a graph break, but Dynamo replays an assignment.
-        self._note: Any = _Link(receiver=None)
+        self.note: Any = _Link(receiver=None)
         self._hidden: dict[Any, Any] = {}
         set_handler = self._frames.set_eval_frame
 
-        def aside(work: Callable[..., Any], *arguments: Any) -> Any:
+        def aside(work: Callable[[Any, Any], Any], first: Any, second: Any) -> Any:
+            """Like `guarded`, which is called only for a fault, since every frame costs time."""
+            if not loop.is_on:
+                return None
             handler = set_handler(None)
             try:
-                return work(*arguments)
+                return work(first, second)
+            except Exception as error:
+                return _raise_guarded(error)
             finally:
                 set_handler(handler)
 
@@ -72,12 +82,12 @@ class Wrapper:
     ) -> None:
         """`before` gets the arguments and keywords, and gives a token. Unless that is None, `after`
         gets it with the result or the exception. With `leaves_note`, a call that was compiled
-        leaves its first argument for `take_note`."""
+        leaves its first argument in `note.receiver`."""
         function = getattr(owner, name)
         if getattr(getattr(function, "__code__", None), "co_filename", None) == _HIDDEN_FILE:
             return
-        is_tracing, note = self.is_tracing, self._note
-        link: Any = _Link(aside=self.aside, before=guarded(before), after=guarded(after))
+        is_tracing, note = self.is_tracing, self.note
+        link: Any = _Link(aside=self.aside, before=before, after=after)
 
         def hook(*arguments: Any, **keywords: Any) -> Any:
             if is_tracing():
@@ -100,7 +110,3 @@ class Wrapper:
         # Whoever takes PyTorch's own wrapper off a step must not get ours alone.
         vars(hook)["__wrapped__"] = getattr(function, "__wrapped__", function)
         setattr(owner, name, hook)
-
-    def take_note(self) -> Any:
-        receiver, self._note.receiver = self._note.receiver, None
-        return receiver
