@@ -47,8 +47,9 @@ def test_a_gain_that_later_turns_into_a_loss_is_a_regression():
 
 
 def test_a_budget_with_no_room_to_run_on_says_which_steps_are_unseen():
-    report, executor = compare(even(), even(), budget=75)
-    assert (report.verdict, any(job.case.duration for job in executor.jobs)) == ("unchanged", False)
+    starts_slowly = steps_of(lambda step: 0.05, startup=10)
+    report, executor = compare(starts_slowly, starts_slowly, budget=100)
+    assert (report.verdict, len(executor.jobs)) == ("unchanged", 6)
     assert f"unseen: train after step {result(report).steps[1]}; --budget 2m" in report.notes[0]
 
 

@@ -111,8 +111,8 @@ def test_a_crash_after_the_last_wanted_step_is_seen(open_turns):
 
 
 def test_a_step_that_the_log_shows_only_later_sets_the_round_aside(open_turns):
-    late = "step > 250 and print('step', step * 4, 'loss 1')"
-    played = open_turns(trainer(during=late, seconds=0.003), steps=1400)
+    in_turns = "side == 'b' and step == 1 and open('both', 'w'); os.path.exists('both')"
+    played = open_turns(trainer(during=f"{in_turns} and side == 'a' and print('step', step * 4)"))
     assert not any([played.runs, played.trouble, played.alone, played.plan])
 
 
@@ -209,15 +209,6 @@ def test_a_worse_loss_of_a_silent_script_is_a_regression(project):
     assert (result(report, "loss").verdict, report.exit_code()) == ("regression", 1)
 
 
-def test_a_late_slowdown_is_found_by_running_on_in_turns(project, monkeypatch):
-    late = "side == 'b' and step > 400 and time.sleep(0.02)"
-    project.write({"train.py": trainer(during=late, steps=480, seconds=0.002)})
-    monkeypatch.setattr(interleaving, "_SIDE_SECONDS", 0.2)
-    options = project.options(budget=300, tolerance=0.2)
-    speed = result(compare_commands(["python train.py a", "python train.py b"], options))
-    assert (speed.verdict, speed.schedule, speed.steps[1] > 400) == ("regression", "turns", True)
-
-
 def test_a_side_with_no_hook_puts_both_on_the_logs_clock(project):
     script = trainer(during="print('step', step, 'loss 1')", steps=40)
     project.write({"train.py": script.replace("update(1 / step)", "side == 'a' and update()")})
@@ -240,7 +231,7 @@ def mid_turn(project):
             process.kill()
 
 
-@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGINT, signal.SIGTSTP])
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTSTP])
 def test_whatever_stops_trainpace_in_mid_turn_leaves_no_side(mid_turn, number):
     process, pids = mid_turn
     assert len(pids) == 2

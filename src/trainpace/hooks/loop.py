@@ -14,8 +14,11 @@ from .channel import Channel
 
 T = TypeVar("T")
 
-_SEND_EVERY = 0.002  # seconds; shorter steps are sent several at a time
-_SEND_EVERY_IN_TURNS = 0.25  # each message wakes trainpace, which would take a processor
+# Sending costs more than all the rest, so steps go several at a time. Those of the last moment are
+# lost if the process is killed or hangs.
+_SEND_EVERY = 0.25  # seconds,
+_UNSENT_SHARE = 0.05  # or this share of the training so far, if that is less
+_SEND_EVERY_BEFORE_TURNS = 0.02  # trainpace has to allow more steps before they are due
 # From <malloc.h>, with the most that glibc takes for each.
 _HEAP_SETTINGS = {-1: (2 << 30) - 1, -3: 32 << 20}  # M_TRIM_THRESHOLD, M_MMAP_THRESHOLD
 
@@ -55,7 +58,8 @@ class Loop:
         self.framework: Framework | None = None
         self._channel: Channel | None = None
         self._until: int | None = 1 if os.environ.get("TRAINPACE_HOOK_TURNS") else None
-        self._send_every = _SEND_EVERY
+        self._is_timed = False
+        self._first_at: float | None = None
         self._is_steadied = False
         self._unsent: list[tuple[float, float | None, float | None, float | None]] = []
         self._send_at = 0.0
@@ -113,7 +117,7 @@ class Loop:
             self._wait_for_turn()
         elif now >= self._send_at:
             self._send_steps(has_waited=False)
-            self._send_at = now + self._send_every
+            self._send_at = now + self._send_interval(now)
 
     def switch_off(self, error: BaseException | None = None) -> None:
         """The job goes on as it would have without hooks. trainpace is told of an `error`."""
@@ -122,6 +126,12 @@ class Loop:
         self.is_on, self._until = False, None
         if self._channel:
             self._channel.close()
+
+    def _send_interval(self, now: float) -> float:
+        self._first_at = self._first_at or now
+        if self._until is None:
+            return min(_SEND_EVERY, _UNSENT_SHARE * (now - self._first_at))
+        return _SEND_EVERY if self._is_timed else _SEND_EVERY_BEFORE_TURNS
 
     def _is_at_limit(self) -> bool:
         return self._until is not None and self.step >= self._until
@@ -133,7 +143,7 @@ class Loop:
             self._take_orders(wait=True)
         self._used = _thread_usage()
         self._began = clock_gettime(CLOCK_MONOTONIC)
-        self._send_at = self._began + self._send_every
+        self._send_at = self._began + self._send_interval(self._began)
 
     def _take_orders(self, wait: bool) -> None:
         try:
@@ -142,7 +152,7 @@ class Loop:
             return self.switch_off()
         for order in orders:
             self._until = order["until"]
-            self._send_every = _SEND_EVERY_IN_TURNS if order.get("timed") else _SEND_EVERY
+            self._is_timed = bool(order.get("timed"))
             if order.get("steady") and not self._is_steadied:
                 self._is_steadied = True
                 _steady_heap()
