@@ -70,9 +70,15 @@ def training(is_tiny: bool, batch: int):
 
 
 def full(steps: int) -> dict:
-    core = importlib.import_module("sitecustomize")._hooks("loop")
-    stopwatch, guarded = Stopwatch(), core.guarded
-    core.guarded = lambda hook: stopwatch.wrap(guarded(hook))
+    hooks = importlib.import_module("sitecustomize")._hooks
+    core, wrapper = hooks("loop"), hooks("pytorch_wrapping").Wrapper
+    stopwatch, make = Stopwatch(), wrapper.__init__
+
+    def make_timed(self, torch):
+        make(self, torch)
+        self.aside = stopwatch.wrap(self.aside)
+
+    wrapper.__init__ = make_timed
 
     importlib.import_module("torch")
     core.loop.is_on, batch = False, 128  # the hook sees none of the trial models
@@ -87,6 +93,8 @@ def full(steps: int) -> dict:
         stopwatch.seconds = 0.0
         figures["step"].append(step())
         figures["inside"].append(stopwatch.seconds)
+    if not any(figures["inside"]):
+        sys.exit("The stopwatch saw no hook.")
     for _ in range(steps // (2 * BLOCK)):
         seconds = {}
         for is_on in random.sample([True, False], 2):

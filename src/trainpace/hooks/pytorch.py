@@ -39,7 +39,7 @@ class PyTorch(Framework):
         self._trainer: threading.Thread | None = None
         self._trainer_id: int | None = None
         self._depth = 0  # of optimizers' steps within one another
-        self._is_drawing = False
+        self._is_drawing = self._is_in_backward = False
         # This is -1 outside a backward pass. A GPU's runs on threads of autograd's own.
         self._graph_task = torch._C._current_graph_task_id
         self._is_overridden = torch._C._has_torch_function_unary
@@ -121,7 +121,7 @@ class PyTorch(Framework):
         )
 
     def _before_step(self, arguments: _Arguments, keywords: Any) -> Any:
-        if self._graph_task() != -1:
+        if self._is_in_backward and self._graph_task() != -1:
             self._has_stepped_in_backward = True
             return None
         if not arguments:
@@ -166,7 +166,7 @@ class PyTorch(Framework):
             self._update(optimizer)
 
     def _before_backward(self, arguments: _Arguments, keywords: Any) -> Any:
-        if self._graph_task() != -1 or not self._is_training_here():
+        if (self._is_in_backward and self._graph_task() != -1) or not self._is_training_here():
             return None
         if self._note.receiver is not None:
             self._catch_up()
@@ -182,6 +182,7 @@ class PyTorch(Framework):
                     self._add_root(root)
             else:
                 self._add_root(root)
+        self._is_in_backward = True
         return True
 
     def _add_root(self, root: Any) -> None:
@@ -191,6 +192,7 @@ class PyTorch(Framework):
                 self._inputs.trace_back(root)
 
     def _after_backward(self, _: Any, result: Any) -> None:
+        self._is_in_backward = False
         has_stepped, self._has_stepped_in_backward = self._has_stepped_in_backward, False
         if has_stepped and not self._depth and not isinstance(result, BaseException):
             self._update(self)  # which stands for the optimizers of all the parameters
