@@ -50,7 +50,7 @@ def test_a_budget_with_no_room_to_run_on_says_which_steps_are_unseen():
     starts_slowly = steps_of(lambda step: 0.05, startup=10)
     report, executor = compare(starts_slowly, starts_slowly, budget=100)
     assert (report.verdict, len(executor.jobs)) == ("unchanged", 6)
-    assert f"unseen: train after step {result(report).steps[1]}; --budget 2m" in report.notes[0]
+    assert f"unseen: train after step {result(report).steps[1]}; --budget 3m" in report.notes[0]
 
 
 def test_later_steps_that_the_budget_cannot_measure_again_are_a_warning():

@@ -58,9 +58,11 @@ def test_two_nodes_that_share_no_disk(project, tmp_path, monkeypatch):
     (env := tmp_path / "env").mkdir()
     with ray_nodes(ONE_CPU, ONE_CPU, hidden=[project.folder, env, SOURCE]) as cluster:
         suite = '[benchmark.gloo]\ncommand = "python train.py"\nmatrix = { nodes = [2] }'
+        suite += '\nenv = { UPDATES = "1" }'
         project.commit({"train.py": GLOO, "trainpace.toml": suite})
         (run,) = project.json("run", "--on", "ray", "--address", cluster.address)["runs"]
         assert (run["status"], run["metrics"]["loss"]["value"]) == ("ok", 3)
+        assert stored(project)[0][2]["hooked"]
         assert run["metrics"]["host_memory"]["value"] > 50
         ranks = stored(project)[0][2]["ranks"]
         assert [(rank["rank"], rank["node"]) for rank in ranks] == [(0, 0), (1, 1)]

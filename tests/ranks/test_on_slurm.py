@@ -36,12 +36,14 @@ def test_submitting_and_inside_an_allocation(project, tmp_path, monkeypatch):
     monkeypatch.setenv("GH_TOKEN", "ghp_" + "a1" * 18)
     with slurm_nodes(tmp_path / "slurm", monkeypatch):
         suite = '[benchmark.gloo]\ncommand = "python train.py"\nmatrix = { nodes = [2] }'
+        suite += '\nenv = { UPDATES = "1" }'
         project.write({"train.py": NOT_A_TASK + GLOO, "trainpace.toml": suite})
         env = {**os.environ, "SBATCH_PARTITION": "short"}
         (run,) = json.loads(project.cli("run", "--on=slurm", "--format=json", env=env).stdout)[
             "runs"
         ]
         assert (run["status"], run["metrics"]["loss"]["value"]) == ("ok", 3)
+        assert stored(project)[0][2]["hooked"]
         assert [rank["node"] for rank in stored(project)[0][2]["ranks"]] == [0, 1]
         assert "Partition=short" in slurm("scontrol", "show", "jobs")
         eventually(lambda: not queue())

@@ -8,7 +8,9 @@ GLOO = """
 import os, torch, torch.distributed as dist
 from trainpace import probe
 dist.init_process_group("gloo")
+optimizer = os.environ.get("UPDATES") and torch.optim.SGD([torch.zeros(1, requires_grad=True)])
 for step in range(8):
+    optimizer and optimizer.step()
     if os.environ.get("FAILS") == str(dist.get_rank()) and step == 4:
         raise ValueError("bad shape")
     total = torch.tensor(dist.get_rank() + 1.0)

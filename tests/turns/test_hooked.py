@@ -3,6 +3,7 @@
 import itertools
 import os
 import signal
+from dataclasses import replace
 
 import numpy as np
 import psutil
@@ -237,3 +238,28 @@ def test_whatever_stops_trainpace_in_mid_turn_leaves_no_side(mid_turn, number):
     assert len(pids) == 2
     os.killpg(process.pid, number)
     eventually(lambda: not any(map(alive, pids)))
+
+
+TWO_RANKS = """
+import os, sys, time, torch, torch.distributed as dist
+dist.init_process_group("gloo")
+model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 1))
+optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+while True:
+    time.sleep(0.05 if (sys.argv[1], dist.get_rank()) == ("b", 1) else 0.005)
+    model(torch.ones(2, 4)).square().mean().backward()
+    optimizer.step()
+    optimizer.zero_grad()
+"""
+
+
+def test_torchruns_ranks_take_turns(project, monkeypatch):
+    monkeypatch.setattr(hooked_turns, "_LONGEST_CATCHING_UP", 100)
+    launcher = "torchrun --nproc_per_node 2 --master_addr 127.0.0.1 --master_port {port} train.py"
+    jobs = [
+        replace(job, case=Case("a", f"{launcher} {job.side}"))
+        for job in jobs_of(project, TWO_RANKS)
+    ]
+    played = LocalExecutor(project / "logs").open_turns(jobs, TurnRequest(True, False))
+    assert [traits.hooked_processes for _, traits in played.openings] == [2, 2]
+    assert played.runs[0].value("step_time") < 0.05 <= played.runs[1].value("step_time")
