@@ -40,8 +40,13 @@ def scene_learns():
     class Fail(keras.callbacks.Callback):
         def on_epoch_end(self, epoch, logs):
             raise KeyError("the script's own")
-    model = make(rate=0.01)
-    history = fit(model, callbacks=[Watch()])
+    class Counted(keras.Model):
+        def state_sync(self):
+            syncs.append(1)
+            if keras.backend.backend() == "jax":
+                super().state_sync()
+    syncs, model = [], make(Counted, rate=0.01)
+    history = fit(model, callbacks=[Watch()]) | {"syncs": len(syncs)}
     try:
         fit(model, callbacks=[Fail()])
     except KeyError as error:

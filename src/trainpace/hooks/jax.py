@@ -19,7 +19,6 @@ import sys
 import threading
 import weakref
 from collections import deque
-from collections.abc import Hashable
 from types import MethodType
 from typing import Any, Callable
 
@@ -87,7 +86,7 @@ class _Jax(Framework):
     def __init__(self) -> None:
         self.module: Any = None
         self.is_top_level: Callable[[], bool] = lambda: False
-        self.trainers: dict[Hashable, _Trainer] = {}
+        self.trainers: dict[tuple[Any, ...], _Trainer] = {}
         # JAX does not trace a function again when it is jitted again, so this outlasts a wrapper.
         self.variants: weakref.WeakKeyDictionary[Any, dict[int, _Trainer]] = (
             weakref.WeakKeyDictionary()

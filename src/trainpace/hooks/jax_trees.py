@@ -223,7 +223,7 @@ class Layout:
     def samples(self, inputs: Any) -> int | None:
         """Known only where the batch has one whole number for each sample, such as its class. The
         first axis of any other array may as well be time, devices or micro-batches."""
-        shape = getattr(self._labels and self._labels.find(inputs), "shape", ())
+        shape: Any = getattr(self._labels and self._labels.find(inputs), "shape", ())
         return shape[0] if len(shape) == 1 else None
 
     def first_samples(self, calls: int) -> int | None:

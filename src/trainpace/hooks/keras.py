@@ -49,18 +49,22 @@ class _Averaging:
         self.calls = 0  # that it has been learnt from
         self.is_running = False
         self.is_weighted = False  # by the samples of each step
+        self._batch_size = 1.0  # the latest that is known, if the mean is weighted
         self._count = self._total = self._weight = 0.0
 
     def learn(self, model: Any, loss: float, steps_in_epoch: int, is_first: bool) -> None:
         """A running mean is the result of one of the model's metrics, whose count grows."""
         self.calls += 1
+        # During a `fit` on JAX, the variables are empty and their values lie here.
+        state = getattr(model, "_jax_state", None) or {}
+        values = dict(zip(map(id, model.metrics_variables), state.get("metrics_variables", ())))
         counts = [
             count
-            for total, count in _means(model, model.metrics)
+            for total, count in _means(model.metrics, values)
             if count and not abs(total / count - loss) > _ROUNDING * abs(loss)
         ]
         if not counts and _are_logs_of_all_ranks():
-            counts = [count for _, count in _means(model, [model._loss_tracker]) if count]
+            counts = [count for _, count in _means([model._loss_tracker], values) if count]
         before, self._count = (0.0 if is_first else self._count), (counts[0] if counts else 0.0)
         self.is_running = self._count > before
         self.is_weighted = self._count > steps_in_epoch
@@ -72,7 +76,9 @@ class _Averaging:
             return None
         if call.is_first:
             self._total = self._weight = 0.0
-        weight = (self.is_weighted and call.samples) or call.steps
+        if self.is_weighted and call.samples:
+            self._batch_size = call.samples / call.steps
+        weight = call.steps * self._batch_size
         self._weight += weight
         before, self._total = self._total, call.logged_loss * self._weight
         if self.is_weighted and not call.samples and call.is_last:
@@ -85,11 +91,8 @@ def _are_logs_of_all_ranks() -> bool:
     return bool(distributed and distributed.is_available() and distributed.is_initialized())
 
 
-def _means(model: Any, metrics: list[Any]) -> Iterator[tuple[float, float]]:
-    """The total and the count of each metric that is a mean."""
-    # During a `fit` on JAX, the variables are empty and their values lie here.
-    state = getattr(model, "_jax_state", None) or {}
-    values = dict(zip(map(id, model.metrics_variables), state.get("metrics_variables", ())))
+def _means(metrics: list[Any], values: dict[int, Any]) -> Iterator[tuple[float, float]]:
+    """The total and the count of each metric that is a mean, with `values` for some variables."""
     for metric in metrics:
         if isinstance(metric, _keras.module.metrics.Mean):
             variables = (metric.total, metric.count)
@@ -192,7 +195,8 @@ class _Keras(Framework):
         fit = self.fits.get(callbacks)
         if fit is None or not loop.claim(self):
             return None
-        model = getattr(callbacks, "model", None)
+        # On JAX, reading `callbacks.model` would write the whole state back into the model.
+        model = getattr(callbacks, "_model", None)
         in_epoch = (callbacks.params or {}).get("steps") or math.inf
         steps = getattr(model, "steps_per_execution", 1)
         if steps > 1:
@@ -232,7 +236,7 @@ class _Keras(Framework):
 
     @guarded
     def end_call(self, callbacks: Any, call: _Call) -> None:
-        if self.backend == "tensorflow" and call.is_logged and not call.is_after_reset:
+        if self.backend == "tensorflow" and call.is_logged:
             call.samples = self._samples_in_loss(callbacks)
         if call.samples:
             loop.add_samples(call.samples)
@@ -241,9 +245,9 @@ class _Keras(Framework):
     def _samples_in_loss(self, callbacks: Any) -> int | None:
         """TensorFlow draws its batches unseen, but the mean loss is weighted by their sizes. Keras
         has just read that mean in this thread, so the device has no work left to wait for."""
-        model, fit = callbacks.model, self.fits[callbacks]
+        model, fit = callbacks._model, self.fits[callbacks]
         is_read = not (getattr(callbacks, "_async_train", False) or model._distribute_strategy)
-        if not (is_read and self._averaging[model].is_weighted):
+        if fit.was_reset or not (is_read and self._averaging[model].is_weighted):
             return None
         before, fit.counted = fit.counted, int(model._loss_tracker.count.value.numpy())
         return fit.counted - before if fit.counted > before else None
@@ -262,7 +266,7 @@ class _Keras(Framework):
     @guarded
     def loss_so_far(self, model: Any) -> tuple[float, float] | None:
         tracker = getattr(model, "_loss_tracker", None)
-        return next(_means(model, [tracker]), None)
+        return next(_means([tracker], {}), None)
 
     @guarded
     def trained_on_batch(self, model: Any, x: Any, before: tuple[float, float] | None) -> None:

@@ -7,6 +7,7 @@ counts once a `backward` follows it, which leaves out those of an evaluation.
 from __future__ import annotations
 
 import functools
+import math
 import threading
 import weakref
 from collections import deque
@@ -102,7 +103,8 @@ class _Paddle(Framework):
         if scaled:
             # What is made from a scaled loss holds a scale that changes as the job goes.
             tensor = scaled[1] if scaled[0]() is tensor else None
-        is_loss = is_plain and tensor is not None and tensor.size == 1 and tensor._is_initialized()
+        is_loss = is_plain and tensor is not None and tensor._is_initialized()
+        is_loss = is_loss and math.prod(tensor.shape) == 1
         self._losses.append(_Loss(self.module, tensor) if is_loss else None)
         del self._losses[:-_MOST_ACCUMULATED], self._batches[:-_MOST_ACCUMULATED]
 
