@@ -89,7 +89,7 @@ def turn_error_rates(pool, reports, trials):
     print("|---|---|--:|--:|--:|")
     rows = [(noise, "none") for noise in TURN_NOISES]
     rows += [(noise, stored) for noise in WITH_STORED for stored in ("alike", "quieter")]
-    columns = (1, 0.0, reports // 2), (20, 0.0, reports // 20), (1, 0.04, trials // 2)
+    columns = (1, 0.0, reports // 3), (20, 0.0, reports // 40), (1, 0.04, trials // 4)
     met, all_errors, all_counts = True, 0, 0
     for noise, stored in rows:
         cells = []
