@@ -56,7 +56,7 @@ def test_turns_that_were_set_aside_stay_set_aside_in_the_store(project):
     def turns(jobs, plan):
         if len(executor.plans) == 3:
             return TurnRound(1, trouble="b failed under turns")
-        runs = [clocked(0.04 if job.side == "b" else 0.02, schedule="turns") for job in jobs]
+        runs = [clocked(0.022 if job.side == "b" else 0.02, schedule="turns") for job in jobs]
         return TurnRound(2, tuple(runs), (StepBreakdown(0.02, 0, 0),) * 2)
 
     def traits(job, run):
