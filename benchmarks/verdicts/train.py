@@ -7,6 +7,7 @@ machine of any speed, steadied or not.
 import argparse
 import signal
 import time
+from pathlib import Path
 
 import torch
 from torch import nn
@@ -43,10 +44,15 @@ def compute(seconds):
     return now - began
 
 
+def queued():
+    return int(Path("/proc/thread-self/schedstat").read_text().split()[1]) / 1e9
+
+
 def sleep(seconds):
-    began, paused = time.perf_counter(), len(pauses)
+    """Waiting for a processor afterwards is no part of the sleep."""
+    began, paused = time.perf_counter() - queued(), len(pauses)
     time.sleep(seconds)
-    took = time.perf_counter() - began
+    took = time.perf_counter() - queued() - began
     return took if len(pauses) == paused else seconds
 
 

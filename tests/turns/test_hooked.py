@@ -59,10 +59,11 @@ def open_turns(project):
 
 @pytest.fixture
 def follow(project):
-    def play(script, sides="ab", settle=0, scale=None, steadying=None, **settings):
+    def play(script, sides="ab", settle=0, scale=None, steadying=None, shares=False, **settings):
         scales = (scale or StepScale(),) * len(sides)
         steadying, stride = steadying or Steadying(), scales[0].steps
         plan = TurnPlan(2, settle, stride, 2, 60, (), steadying=steadying, scales=scales)
+        plan = replace(plan, shares_cpu=shares, samples_memory=True)
         jobs = jobs_of(project, script, sides, **settings)
         return LocalExecutor(project / "logs").take_turns(jobs, plan)
 
@@ -123,6 +124,23 @@ def test_sides_alternate_and_every_step_of_a_turn_is_timed(follow, project, side
     assert len(stretches(project)) > 15 * len(sides)
     assert np.isfinite(played.runs[0].metrics["step_time"].values[4:]).all()
     assert 0.005 <= played.runs[0].value("step_time") < played.runs[1].value("step_time") / 2
+
+
+SPIN = "[0 for t in [time.thread_time() + {}] for _ in iter(lambda: time.thread_time() < t, 0)]"
+
+
+def test_sides_that_share_a_cpu_are_each_timed_without_the_other(follow):
+    work = SPIN.format("(0.008 if side == 'a' else 0.012)")
+    played = follow(trainer(during=work, seconds=0), steadying=Steadying(1), shares=True)
+    short, long = (run.value("step_time") for run in played.runs)
+    assert 0.008 <= short < 0.012 <= long
+    assert "one CPU shared" in played.runs[0].steadying[-1]
+
+
+def test_they_stop_sharing_once_one_waits_for_a_thread_of_its_own(follow):
+    work = f"w = threading.Thread(target=lambda: {SPIN.format(0.008)}); w.start(); w.join()"
+    played = follow(trainer("import threading", work), steadying=Steadying(1), shares=True)
+    assert (played.runs, played.trouble, played.plan.shares_cpu) == ((), None, False)
 
 
 def test_a_stall_among_the_settling_steps_keeps_its_weight(follow):

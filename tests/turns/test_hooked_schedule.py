@@ -21,6 +21,7 @@ from trainpace.stats.interleaving import (
     may_go_over_to_turns,
     plan_from_openings,
 )
+from trainpace.stats.turn_times import Turn, decide_sharing, waited_for_own_work
 
 STEP = 0.02
 CASE = Case("a", "")
@@ -86,6 +87,32 @@ def test_a_round_is_sized_to_its_share_of_the_budget_unless_the_suite_sizes_it()
 def test_only_waiting_that_a_pause_took_away_is_a_disagreement(step, waiting, is_hidden):
     moved = disagreement(StepBreakdown(STEP, 0, 0.01), [StepBreakdown(step, 0, waiting)], BUSY)
     assert (moved is not None) == is_hidden
+
+
+def test_only_lone_threads_may_share_a_cpu():
+    limited = replace(CASE, metrics={"step_time": Metric("step_time", limits=(Quantity(1, "s"),))})
+    others = opening(), opening(threads=2), opening(is_asynchronous=True), opening(limited)
+    assert [plan_of(opening(), side).shares_cpu for side in others] == [None, False, False, False]
+
+
+@pytest.mark.parametrize(
+    ("count", "noise", "change", "shares"),
+    [(5, 0.1, 1.04, None), (12, 0.1, 1.04, True), (12, 0.005, 1.04, False), (12, 0.1, 2, False)],
+)
+def test_they_do_where_turns_are_noisy_and_the_change_is_not_large(count, noise, change, shares):
+    chance = np.random.default_rng(1)
+    turns = [
+        [Turn(n, n + 1, STEP * factor * chance.normal(1, noise), 0, 0, False) for n in range(count)]
+        for factor in (1, change)
+    ]
+    assert decide_sharing(plan_of(opening(), opening()), turns).shares_cpu is shares
+
+
+@pytest.mark.parametrize(
+    ("waited", "processor", "is_own"), [(0.2, 1.0, True), (0.2, 0.8, False), (0.0, 1.5, False)]
+)
+def test_a_wait_for_the_jobs_own_work_is_told_from_a_sleep(waited, processor, is_own):
+    assert waited_for_own_work([Turn(0, 50, 2.0, 1.0, waited, True)], processor) == is_own
 
 
 def compare(head, case=CASE, length=2000, crashes_at=None, **options):

@@ -6,6 +6,7 @@ Each side starts alone and runs unpaused for a moment, its opening, which shows 
 sides can take turns.
 """
 
+import bisect
 import contextlib
 import math
 import random
@@ -31,6 +32,7 @@ from trainpace.model.round import (
     LONGEST_PAUSE,
     JobTraits,
     Steadying,
+    StepBreakdown,
     TurnPlan,
     TurnRequest,
     TurnRound,
@@ -40,12 +42,21 @@ from trainpace.model.units import format_duration
 from trainpace.stats.interleaving import (
     MIN_TURNS,
     PilotRun,
+    disagreement,
     may_go_over_to_turns,
     plan_from_openings,
 )
 from trainpace.stats.summary import find_warmup
-from trainpace.stats.turn_times import TimedSide, Turn, timed_runs
+from trainpace.stats.turn_times import (
+    TimedSide,
+    Turn,
+    decide_sharing,
+    step_breakdown,
+    timed_runs,
+    waited_for_own_work,
+)
 
+_SHARED_CPU = "one CPU shared by the sides, each timed without the others' slices"
 # All of these are choices.
 _OPENING_SECONDS = 0.8  # of steady steps,
 _OPENING_RECORDS = 6  # and no fewer than these
@@ -53,6 +64,8 @@ _AHEAD = 0.15  # seconds of steps that an opening is allowed beyond those that i
 _OUT_OF_STEP = 0.1  # of their updates, by which ranks that count alike never differ
 _AFTER_STEADYING = 2  # records in which the heap grows and threads move, which are not timed
 _LONGEST_CATCHING_UP = 0.5  # of the turns' time, for the slower side to reach the other's step
+_UNPAUSED_SECONDS = 1.5
+_UNPAUSED_PARTS = 6  # whose spread gives its error
 _LONGEST_TURN = 60.0  # seconds with no step, and at least
 _LONGEST_STEPS = 5  # this many times the longest step so far
 _READ_EVERY = 0.05  # seconds; reading lines as they come would take a processor from the turn
@@ -78,8 +91,10 @@ class HookedSide:
         self.steadies_heap = False
         self.turns: list[Turn] = []
         self._hooks = job.processes.hooks
-        self._limit = 1  # in updates
+        self._limit = self._turn_began = 1  # in updates
         self._is_talkative = False
+        self._used_before = self._used = 0.0  # processor seconds before its turns, and when sampled
+        self._sampled_turns = 0
 
     @property
     def step(self) -> int:
@@ -104,9 +119,10 @@ class HookedSide:
         """Allow it a little more, before it has to wait."""
         if trainers := [process for process in self.trainers if process.updates]:
             front = max(trainers, key=lambda process: process.updates)
-            recent = front.ends[-10:]
-            pace = (recent[-1] - recent[0]) / (len(recent) - 1) if len(recent) > 1 else _AHEAD
-            margin = max(math.ceil(_AHEAD / max(pace, 1e-5)), 2)
+            # Steps that end together, or are only being queued, say nothing of its pace.
+            now = self.job.processes.now()
+            recent = front.updates - bisect.bisect(front.ends, now - _AHEAD)
+            margin = max(recent + recent // 2, 2)
             if 2 * (self._limit - front.updates) <= margin:
                 self.allow(front.updates + margin)
 
@@ -129,19 +145,37 @@ class HookedSide:
         self._is_talkative |= self.job.output_bytes - before > _MUCH_OUTPUT and bool(self.turns)
 
     def take_turn(self, step: int, is_timed: bool) -> None:
-        """Up to that step, or to its end. It is paused afterwards."""
-        first = self._limit
-        if self.scale.updates_for(step) <= first:
-            return
+        take_turn([self], step, is_timed)
+
+    def begin_turn(self, step: int, is_timed: bool) -> bool:
+        """False if it is there already, or has ended."""
+        self._turn_began = self._limit
+        if self.scale.updates_for(step) <= self._limit or self.job.is_over:
+            return False
         self.allow(self.scale.updates_for(step), is_timed)
-        wait_for([self])
-        if is_timed and self.is_waiting:
-            trainers = self.trainers
-            slowest = max(sum(process.seconds[first : self._limit]) for process in trainers)
-            own, used = sum(trainers[0].seconds[first : self._limit]), trainers[0].used
+        return True
+
+    def note_turn(self) -> None:
+        """Once it is paused. A turn in which it ended is not timed."""
+        if self.is_waiting:
+            first, last, trainers = self._turn_began, self._limit, self.trainers
+            seconds, used = [sum(p.seconds[first:last]) for p in trainers], trainers[0].used
             assert used
-            lost, waited = used.lost_and_waited(own)
-            self.turns.append(Turn(first, self._limit, slowest, lost, waited, used.sleeps > 0))
+            lost, waited = used.lost_and_waited(seconds[0])
+            self.turns.append(Turn(first, last, max(seconds), lost, waited, used.sleeps > 0))
+
+    def forget_turns(self) -> None:
+        self.turns = []
+        self._used_before = self._used = self.job.processes.processor_seconds()
+
+    def sample(self) -> None:
+        """Its memory and its use of processors, which cannot be asked once it has ended."""
+        self.job.processes.sample()
+        self._used, self._sampled_turns = self.job.processes.processor_seconds(), len(self.turns)
+
+    def has_waited_for_own_work(self) -> bool:
+        turns = self.turns[: self._sampled_turns]
+        return waited_for_own_work(turns, self._used - self._used_before)
 
     def require_progress(self, since: _Progress | None) -> _Progress | None:
         """Raise if it will not come to wait. Gives when it last made a step."""
@@ -158,6 +192,14 @@ class HookedSide:
             if now - since.at > _LONGEST_STEPS * longest:
                 raise Trouble(f"{self.name} made no step for {format_duration(now - since.at)}")
         return since
+
+
+def take_turn(sides: Sequence[HookedSide], step: int, is_timed: bool) -> None:
+    """Run them all at once, up to that step or to their end. They are paused afterwards."""
+    going = [side for side in sides if side.begin_turn(step, is_timed)]
+    wait_for(going)
+    for side in going if is_timed else ():
+        side.note_turn()
 
 
 def wait_for(sides: Sequence[HookedSide]) -> None:
@@ -240,7 +282,10 @@ class HookedRound:
         if max(behind) > _LONGEST_CATCHING_UP * (plan.seconds or math.inf):
             return unplayed
         controls = self._controls(plan.steadying)
-        stop = self._play(plan, controls)
+        plan, stop = self._play(plan, controls)
+        unpaused = (
+            self._run_unpaused(plan, openings) if stop == "steady" and self._sides[0].turns else ()
+        )
         scales = [_confirmed_scale(*pair) for pair in zip(self._sides, openings, strict=True)]
         if None in scales and not any(side.job.has_failed for side in self._sides):
             return TurnRound(0.0)
@@ -248,7 +293,30 @@ class HookedRound:
             side.job.steps.keep_scale(confirmed or side.scale)
         turns = self._finish(plan, controls, stop, [opening.run for opening in openings])
         plan = replace(plan, scales=tuple(filter(None, scales)))
-        return replace(turns, plan=plan, openings=unplayed.openings)
+        return replace(turns, plan=plan, openings=unplayed.openings, unpaused=unpaused)
+
+    def _run_unpaused(
+        self, plan: TurnPlan, openings: Sequence[PilotRun]
+    ) -> tuple[StepBreakdown, ...]:
+        """An opening is brief, and not steadied. So where the turns disagree with one, each side
+        runs on by itself for a while, which is a better reference and needs no further launch."""
+        paces = [step_breakdown(side.turns, side.scale) for side in self._sides]
+        pairs = zip(openings, paces, strict=True)
+        if all(disagreement(o.traits.pace, [pace], o.traits) is None for o, pace in pairs):
+            return ()
+        record_seconds = max(pace.step for pace in paces) * plan.record_steps
+        steps = math.ceil(_UNPAUSED_SECONDS / _UNPAUSED_PARTS / record_seconds) * plan.record_steps
+        unpaused = []
+        for side in self._sides:
+            in_turns, side.turns = side.turns, []
+            side.take_turn(side.step + max(steps, 2 * plan.settle * plan.record_steps), False)
+            for _ in range(_UNPAUSED_PARTS):
+                side.take_turn(side.step + steps, is_timed=True)
+            parts, side.turns = side.turns, in_turns
+            if not parts:
+                return ()
+            unpaused.append(step_breakdown(parts, side.scale))
+        return tuple(unpaused)
 
     def _go_on_alone(self, side: HookedSide, sampler: TraitSampler) -> TurnRound:
         side.release()
@@ -269,10 +337,11 @@ class HookedRound:
             if not plan.start_together:
                 wait_for([side])
         wait_for(self._sides)
-        turns = self._finish(plan, controls, self._play(plan, controls))
-        if not turns.runs:
+        settled, stop = self._play(plan, controls)
+        turns = self._finish(settled, controls, stop)
+        if not turns.runs and settled.shares_cpu == plan.shares_cpu:
             raise Trouble("a launch had too few steps to take turns")
-        return turns
+        return replace(turns, plan=settled)
 
     def _controls(self, steadying: Steadying) -> NoiseControls:
         return NoiseControls(steadying, self._jobs[0].seed, [job.case.env for job in self._jobs])
@@ -293,42 +362,57 @@ class HookedRound:
                 time.sleep(_AWAKE)
                 processes.pause()
 
-    def _play(self, plan: TurnPlan, controls: NoiseControls) -> Stop | None:
-        """Gives why the turns ended, unless a side has."""
+    def _play(self, plan: TurnPlan, controls: NoiseControls) -> tuple[TurnPlan, Stop | None]:
+        """Gives the plan as the turns have settled it, and why they ended, unless a side has."""
         sides, chance = self._sides, random.Random(self._jobs[0].seed)
-        reached = max(side.step for side in sides) + _AFTER_STEADYING * plan.record_steps
-        reached = min(reached, plan.last_step)
+        first = max(side.step for side in sides) + _AFTER_STEADYING * plan.record_steps
         for side in sides:
             controls.pin(side.job.processes.members())
             side.steadies_heap = bool(controls.heap_env)
-            side.take_turn(reached, is_timed=False)
+            side.take_turn(min(first, plan.last_step), is_timed=False)
         members = [(process, process.restarts) for side in sides for process in side.trainers]
+        for side in sides:
+            side.forget_turns()
         began = sample_at = time.perf_counter()
         stop: Stop | None = None
         while not (stop or any(side.job.is_over for side in sides)):
-            target = next_target(reached, plan, chance)
-            settled = reached + plan.settle * plan.record_steps
-            for side in sides:
-                if plan.settle and settled < target:
-                    side.take_turn(settled, is_timed=False)
-                side.take_turn(target, is_timed=True)
+            self._take_turns(plan, chance)
             if any(process.inherited or process.restarts != count for process, count in members):
                 raise Trouble("its steps began again in the middle of the turns")
-            reached, now = max(side.step for side in sides), time.perf_counter()
-            if reached >= plan.last_step:
+            now = time.perf_counter()
+            if max(side.step for side in sides) >= plan.last_step:
                 stop = "steps"
             elif plan.seconds is not None and now - began >= plan.seconds:
                 stop = "steady" if len(sides[0].turns) >= MIN_TURNS else None
             if plan.samples_memory and (stop or now >= sample_at):
                 sample_at = now + self._sample_memory() / _SAMPLING_SHARE
-        return None if any(side.job.is_over for side in sides) else stop
+            if plan.shares_cpu is None and not stop:
+                plan = decide_sharing(plan, [side.turns for side in sides])
+                for side in sides if plan.shares_cpu else ():
+                    side.forget_turns()
+        if plan.shares_cpu and any(side.has_waited_for_own_work() for side in sides):
+            plan = replace(plan, shares_cpu=False, records=1)
+            for side in sides:
+                side.forget_turns()
+        stop = None if any(side.job.is_over for side in sides) else stop
+        return replace(plan, shares_cpu=bool(plan.shares_cpu)), stop
+
+    def _take_turns(self, plan: TurnPlan, chance: random.Random) -> None:
+        """One for each side."""
+        reached = max(side.step for side in self._sides)
+        target = next_target(reached, plan, chance)
+        settled = reached + plan.settle * plan.record_steps
+        for together in [self._sides] if plan.shares_cpu else [[side] for side in self._sides]:
+            if settled < target:
+                take_turn(together, settled, is_timed=False)
+            take_turn(together, target, is_timed=True)
 
     def _sample_memory(self) -> float:
         """Of all sides at the same step, while all are alive. Gives the seconds that it took."""
         began = time.perf_counter()
         if not any(side.job.is_over for side in self._sides):
             for side in self._sides:
-                side.job.processes.sample()
+                side.sample()
         return time.perf_counter() - began
 
     def _finish(
@@ -353,9 +437,10 @@ class HookedRound:
             refuse_full_disk(runs[side], side.job.job.site.folder)
             if runs[side].status != "ok":
                 raise Trouble(f"{side.name} failed under turns ({runs[side].cause})")
+        steadying = (*controls.description, *[_SHARED_CPU] * bool(plan.shares_cpu))
         timed = [
             TimedSide(
-                replace(runs[side], schedule="turns", steadying=controls.description),
+                replace(runs[side], schedule="turns", steadying=steadying),
                 side.scale,
                 side.turns,
                 np.array(lead.seconds),

@@ -175,6 +175,9 @@ class CaseComparison(Task):
         if self.starting:
             return True
         assessments = [item for items in self.assessments.values() for item in items]
+        speeds = [item for item in assessments if item.result.speed and item.undecided]
+        if speeds and all(item.looks_worse for item in speeds):
+            return True
         wanted = {item.result.schedule for item in assessments if item.needs_confirmation}
         wanted = wanted or {item.result.schedule for item in assessments if item.undecided}
         return "launches" not in wanted or ("turns" in wanted and self.attempts % 2 == 0)

@@ -61,6 +61,7 @@ class Interleaving:
             self._scales = dict(zip(jobs, turns.plan.scales, strict=True))
             for variant, opening in zip(jobs, turns.openings, strict=True):
                 self._pilots[variant] = PilotRun(variant.case, *opening)
+        self._unpaused = {v: (pace,) for v, pace in zip(jobs, turns.unpaused, strict=False)}
         traits = {variant.side: pilot.traits for variant, pilot in self._pilots.items()}
         round = self._checked(executor, list(jobs), turns, request, current)
         return replace(round, traits=traits), turns
@@ -95,6 +96,7 @@ class Interleaving:
     ) -> Round:
         request.announce("taking turns")
         turns = executor.take_turns(list(jobs.values()), self._plan_for(list(jobs)))
+        self.plan = turns.plan or self.plan
         return self._checked(executor, list(jobs), turns, request, current)
 
     def run_on(self, executor: Executor, jobs: dict[Variant, Job], seconds: float) -> TurnRound:

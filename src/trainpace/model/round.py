@@ -89,6 +89,9 @@ class TurnPlan:
     scales: tuple[StepScale, ...] = ()  # each side's
     seconds: float | None = None  # of turns, after which they end short of `last_step`
     samples_memory: bool = False
+    # The sides run a turn at the same time on one CPU, whose scheduler alternates them within a
+    # step. None until their first turns have shown whether that is worth it.
+    shares_cpu: bool | None = False
 
     @property
     def by_hooks(self) -> bool:
@@ -115,6 +118,7 @@ class TurnRound:
     # From a round that made its own plan: that, and how each job ran before its first pause.
     plan: TurnPlan | None = None
     openings: tuple[tuple[Run, JobTraits], ...] = ()
+    unpaused: tuple[StepBreakdown, ...] = ()  # each again, steadied, if the turns differed from it
     # Or else the job that went on as an ordinary launch. Those before it were given up.
     alone: tuple[Run, JobTraits | None] | None = None
 

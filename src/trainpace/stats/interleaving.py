@@ -279,6 +279,10 @@ def _hooked_plan(pilots: Sequence[PilotRun], steady: bool, last_step: int) -> Tu
         _RECORDS_PER_SETTLING * settle,
     )
     sizes = (MEMORY, HOST_MEMORY)
+    # Sides that are alive together share their libraries' pages, so each seems to need less.
+    samples_memory = not (on_gpu or any(p.case.metric(n).limits for p in pilots for n in sizes))
+    is_lone_thread = all(job.threads == 1 and not job.is_asynchronous for job in jobs)
+    is_limited = any(pilot.case.metric(name).limits for pilot in pilots for name in SPEEDS)
     return TurnPlan(
         records=records,
         settle=settle,
@@ -289,8 +293,10 @@ def _hooked_plan(pilots: Sequence[PilotRun], steady: bool, last_step: int) -> Tu
         start_together=not on_gpu,
         steadying=_steadying(pilots) if steady else Steadying(),
         scales=scales,
-        # Sides that are alive together share their libraries' pages, so each seems to need less.
-        samples_memory=not (on_gpu or any(p.case.metric(n).limits for p in pilots for n in sizes)),
+        shares_cpu=None
+        if steady and is_lone_thread and samples_memory and not is_limited
+        else False,
+        samples_memory=samples_memory,
     )
 
 
@@ -325,7 +331,9 @@ def lengthened(plan: TurnPlan) -> TurnPlan:
 
 def unpaused(plan: TurnPlan) -> TurnPlan:
     """One turn that lasts the whole launch."""
-    return replace(plan, records=2 * plan.last_step, seconds=None, stalls=frozenset())
+    return replace(
+        plan, records=2 * plan.last_step, seconds=None, shares_cpu=False, stalls=frozenset()
+    )
 
 
 def why_turns_do_not_fit(plan: TurnPlan, pilots: Sequence[PilotRun]) -> str | None:
@@ -402,7 +410,9 @@ def steadying_may_hide_slowdown(
         excess = new.pace.unqueued / old.pace.unqueued - 1 - max(change, 0.0)
         in_kernel = (new.kernel - old.kernel) / old.pace.unqueued
         clocks = (run.metrics.get(WALL_STEP_TIME) or run.metrics[STEP_TIME] for run in runs)
-        stands_out = excess > 2 * tolerance and excess > max(map(launch_luck, clocks))
+        # An opening is too brief for its speed alone to say anything.
+        luck = math.inf if round.schedule == "turns" else max(map(launch_luck, clocks))
+        stands_out = excess > max(2 * tolerance, luck)
         hints.append(excess > tolerance and (in_kernel > 2 * tolerance or stands_out))
     return bool(hints) and sum(hints) >= _MIN_HINTS * len(hints)
 

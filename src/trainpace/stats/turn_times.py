@@ -19,8 +19,17 @@ from trainpace.model.round import StepBreakdown, TurnPlan
 from trainpace.model.run import Floats, Run, Series, StepScale
 from trainpace.stats.summary import NOT_STEADY, find_warmup, steady_mean, throughput_of
 
-_STALL = 1.5  # times the 90th percentile of the timed steps; a choice
+# All of these are choices.
+_STALL = 1.5  # times the 90th percentile of the timed steps
 _BATCHES = 10
+# Before the sides share a CPU, they take this many turns by themselves, or fewer for this long.
+_TRIAL_TURNS = 12
+_LEAST_TRIAL_TURNS = 4
+_TRIAL_SECONDS = 2.0
+_NOISY = 0.03  # the upper quartile of how far the sides' ratio in a turn is from its median
+_LARGE_CHANGE = 1.35
+_SHARED_TURN_SECONDS = 0.2  # for each side; for a moment at its end, one of them runs alone
+_OTHER_WORK = 0.03  # of the turns' time
 
 
 @dataclass(frozen=True)
@@ -48,6 +57,34 @@ class TimedSide:
     opening: Run | None  # its first, unpaused steps
 
 
+def decide_sharing(plan: TurnPlan, turns: Sequence[Sequence[Turn]]) -> TurnPlan:
+    """From each side's turns so far. The plan is unchanged while they are too few.
+
+    A shared machine's speed can change within a step, and only sharing a CPU cancels that. But it
+    empties caches, and shortens a wait that spins on the clock. So it is kept for where it is
+    needed: noisy turns, and a change that is not large.
+    """
+    count = min(map(len, turns))
+    seconds = np.array([[turn.seconds for turn in side[:count]] for side in turns])
+    if count < _TRIAL_TURNS and (count < _LEAST_TRIAL_TURNS or seconds.sum() < _TRIAL_SECONDS):
+        return plan
+    ratios = np.log(seconds[1:] / seconds[0])
+    scatter = np.abs(ratios - np.median(ratios, axis=1, keepdims=True))
+    totals = seconds.sum(axis=1)
+    if np.quantile(scatter, 0.75) < _NOISY or totals.max() > _LARGE_CHANGE * totals.min():
+        return replace(plan, shares_cpu=False)
+    records = round(plan.records * _SHARED_TURN_SECONDS / seconds.mean())
+    return replace(plan, shares_cpu=True, records=max(records, plan.records))
+
+
+def waited_for_own_work(turns: Sequence[Turn], processor_seconds: float) -> bool:
+    """Whether the thread that trains may have waited for others of its job, whom a shared CPU
+    slows down. `processor_seconds` is what the whole job used in these turns."""
+    seconds = sum(turn.seconds - turn.lost for turn in turns)
+    waited = sum(turn.waited for turn in turns)
+    return min(waited, processor_seconds - (seconds - waited)) > _OTHER_WORK * seconds
+
+
 def timed_runs(
     sides: Sequence[TimedSide], plan: TurnPlan
 ) -> tuple[tuple[Run, ...], tuple[StepBreakdown, ...]]:
@@ -65,7 +102,7 @@ def timed_runs(
         _with_times(side, _from_step(time, start), plan)
         for side, time in zip(sides, times, strict=True)
     )
-    return runs, tuple(map(_breakdown, sides))
+    return runs, tuple(step_breakdown(side.turns, side.scale) for side in sides)
 
 
 def _step_times(side: TimedSide, plan: TurnPlan) -> Series:
@@ -74,7 +111,8 @@ def _step_times(side: TimedSide, plan: TurnPlan) -> Series:
     own, seconds = side.seconds[:last], np.full(last, np.nan)
     for turn in side.turns:
         # What a thread sleeps for goes on while it queues, so there the queue may cost nothing.
-        total = turn.seconds - (turn.lost if plan.steadying.unqueued and not turn.slept else 0.0)
+        is_unqueued = plan.shares_cpu or (plan.steadying.unqueued and not turn.slept)
+        total = turn.seconds - (turn.lost if is_unqueued else 0.0)
         # An asynchronous step's own time is only that of handing its work to the device.
         shares = (
             np.ones(turn.last - turn.after) if side.is_asynchronous else own[turn.after : turn.last]
@@ -160,10 +198,10 @@ def _with_warmup(time: Series, opening: Run) -> Series:
     return replace(time, values=values)
 
 
-def _breakdown(side: TimedSide) -> StepBreakdown:
+def step_breakdown(turns: Sequence[Turn], scale: StepScale) -> StepBreakdown:
     """The error of its waiting is by batch means."""
-    table = np.array([(t.last - t.after, t.seconds, t.lost, t.waited) for t in side.turns])
-    table[:, 0] *= side.scale.steps / side.scale.updates
+    table = np.array([(t.last - t.after, t.seconds, t.lost, t.waited) for t in turns])
+    table[:, 0] *= scale.steps / scale.updates
     steps, seconds, lost, waited = table.sum(axis=0)
     batches = np.array_split(table, min(_BATCHES, len(table)))
     waits = [batch[:, 3].sum() / batch[:, 0].sum() for batch in batches]
