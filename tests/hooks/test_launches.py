@@ -46,6 +46,12 @@ def test_a_silent_script_has_a_speed_a_loss_and_a_throughput(launch):
     assert (run.metrics["loss"].basis, run.metrics["step_time"].basis) == ("objective", "hook")
 
 
+def test_steps_of_microseconds_are_timed_too(launch):
+    run = launch(toy("for step in range(20_000): update()"))
+    assert (run.last_step, run.clock("step_time")) == (20_000, "hook")
+    assert run.value("step_time") > 0
+
+
 def test_without_hooks_it_has_no_steps(launch):
     assert launch(loop(), hooks=False).failure == "no_steps"
 

@@ -12,7 +12,7 @@ from support.hooked import toy
 from support.project import alive, eventually, result
 
 from trainpace import compare_commands
-from trainpace.execute import hooked_turns
+from trainpace.execute import hooked_side, hooked_turns
 from trainpace.execute.job import Job
 from trainpace.execute.local import LocalExecutor
 from trainpace.model.case import Case
@@ -38,7 +38,7 @@ def trainer(before="", during="pass", steps=10**6, seconds=0.005):
 @pytest.fixture(autouse=True)
 def _brief(monkeypatch):
     monkeypatch.setattr(hooked_turns, "_OPENING_SECONDS", 0.2)
-    monkeypatch.setattr(hooked_turns, "_AHEAD", 0.05)
+    monkeypatch.setattr(hooked_side, "_AHEAD", 0.05)
     monkeypatch.setattr(interleaving, "_SIDE_SECONDS", 0.4)
 
 
@@ -185,7 +185,7 @@ def test_a_crash_a_fault_and_a_hang_are_trouble(follow, monkeypatch):
 
     assert trouble("1 / 0").startswith("b failed under turns (exit code 1: ZeroDivisionError")
     assert trouble("update(None)") == "a step hook failed in b"
-    monkeypatch.setattr(hooked_turns, "_LONGEST_TURN", 1.0)
+    monkeypatch.setattr(hooked_side, "_LONGEST_TURN", 1.0)
     assert trouble("time.sleep(600)").startswith("b made no step for")
 
 

@@ -115,7 +115,7 @@ def test_a_wait_for_the_jobs_own_work_is_told_from_a_sleep(waited, processor, is
     assert waited_for_own_work([Turn(0, 50, 2.0, 1.0, waited, True)], processor) == is_own
 
 
-def compare(head, case=CASE, length=2000, crashes_at=None, **options):
+def compare(head, case=CASE, length=2000, crashes_at=None, first=None, **options):
     """`head` gives the head's time for an array of steps, as a multiple of the base's."""
     noise = np.random.default_rng(1)
 
@@ -140,7 +140,7 @@ def compare(head, case=CASE, length=2000, crashes_at=None, **options):
         pilots = [opening(job.case) for job in jobs]
         plan = plan_from_openings(pilots, request)
         openings = tuple((pilot.run, pilot.traits) for pilot in pilots)
-        return replace(turns(jobs, plan), plan=plan, openings=openings)
+        return first or replace(turns(jobs, plan), plan=plan, openings=openings)
 
     executor = ScriptedExecutor(alone, 1.0, lambda job, run: BUSY, turns)
     executor.opens = opens
@@ -173,6 +173,15 @@ def test_a_late_slowdown_is_found_there(late):
 def test_a_late_crash_in_turns_is_repeated_alone_before_it_counts():
     report, executor = compare(lambda steps: 1, crashes_at=600)
     assert (report.verdict, [job.side for job in executor.jobs]) == ("failed", ["base", "head"])
+
+
+def test_trouble_in_the_first_round_leaves_the_decision_to_whole_launches():
+    report, executor = compare(lambda steps: 1.25, first=TurnRound(9, trouble="head failed"))
+    assert (result(report).schedule, report.verdict, len(executor.jobs)) == (
+        "turns",
+        "regression",
+        2,
+    )
 
 
 def test_a_limit_on_memory_is_held_against_ordinary_launches():

@@ -18,7 +18,7 @@ from trainpace.execute import host
 from trainpace.execute.gpu import GpuMonitor, Gpus
 from trainpace.execute.running import LocalJob
 from trainpace.model.round import JobTraits, StepBreakdown
-from trainpace.stats.summary import clock_series, find_warmup
+from trainpace.stats.summary import clock_of, find_warmup
 
 _SHORTEST_INTERVAL = 0.02  # seconds between samples: two of the kernel's ticks
 _SAMPLING_SHARE = 0.002  # of one core, the same as sampling memory may take
@@ -104,7 +104,7 @@ class TraitSampler:
     def traits(self, searches_files: bool = True) -> JobTraits | None:
         """None if its steady state was too brief to see. Searching is too slow for a live job."""
         trace = self._job.trace()
-        clock = None if trace.arrivals is None else clock_series(trace.steps, trace.arrivals)
+        clock = clock_of(trace)
         if clock is None or trace.arrivals is None:
             return None
         steady_from = int(clock.steps[find_warmup(clock.values).records])

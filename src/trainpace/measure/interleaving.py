@@ -56,6 +56,8 @@ class Interleaving:
         turns = executor.open_turns(list(jobs.values()), asked)
         if turns.alone:
             return None, turns
+        if turns.trouble:  # whole launches show better what the sides can do
+            return self._set_aside(list(jobs), turns, current), turns
         if turns.plan:
             self.plan = turns.plan
             self._scales = dict(zip(jobs, turns.plan.scales, strict=True))
@@ -137,9 +139,14 @@ class Interleaving:
             for variant, run in zip(variants, turns.runs, strict=True):
                 current.add(variant, self._with_throughput(variant, run))
             return replace(current.close(), schedule="turns", seconds=seconds)
+        return self._set_aside(variants, replace(turns, seconds=seconds), current)
+
+    def _set_aside(
+        self, variants: Sequence[Variant], turns: TurnRound, current: OpenRound
+    ) -> Round:
         for variant in variants:
             variant.checkout.reset()
-        round = replace(current.close(), schedule="turns", seconds=seconds)
+        round = replace(current.close(), schedule="turns", seconds=turns.seconds)
         return replace(round, discards="turns", trouble=turns.trouble)
 
     def _plan_for(self, variants: Sequence[Variant]) -> TurnPlan:

@@ -3,6 +3,7 @@
 The constants here are choices, unless their comment derives them.
 """
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
@@ -28,6 +29,7 @@ NOT_STEADY = "no steady state was reached: steps were still getting faster at th
 # the time, the script's times are replayed or simulated, and arrival is no check on them.
 _REAL_TIME = 0.7
 _TOGETHER = 2e-4  # seconds: lines this close were written together, and say nothing of the steps
+_SHORTEST_GROUP = 5 * _TOGETHER
 _MIN_INTERVALS = 2  # between arrivals, for a step time
 _MIN_BAND = 0.03  # records this close to the steady level are steady however quiet the log is
 _PLATEAU = np.log(1.3)  # a start this much slower than the end is warm-up, not the machine's drift
@@ -52,7 +54,7 @@ def summarise(
     """Find the steady state from the speed, and summarise every series over it."""
     rules = rules or {}
     raw = {name: series for name, series in trace.series.items() if len(series.values)}
-    clock = None if trace.arrivals is None else clock_series(trace.steps, trace.arrivals)
+    clock = clock_of(trace)
     if clock:
         raw[WALL_STEP_TIME if _usable(raw.get(STEP_TIME)) else STEP_TIME] = clock
     if samples_per_step and THROUGHPUT not in raw and STEP_TIME in raw:
@@ -212,6 +214,19 @@ def throughput_of(time: Series, samples_per_step: float) -> Series:
         warmup=time.warmup,
         value=samples_per_step / time.value if time.value else None,
     )
+
+
+def clock_of(trace: Trace) -> Series | None:
+    """Seconds per step in a live trace. Hooks' steps that are very short are taken in groups."""
+    steps, arrivals = trace.steps, trace.arrivals
+    if arrivals is None:
+        return None
+    if trace.scale and len(steps) > 1:
+        mean_gap = float(arrivals[-1] - arrivals[0]) / (len(steps) - 1)
+        group = math.ceil(_SHORTEST_GROUP / max(mean_gap, _SHORTEST_GROUP / len(steps)))
+        first = (len(steps) - 1) % group
+        steps, arrivals = steps[first::group], arrivals[first::group]
+    return clock_series(steps, arrivals)
 
 
 def clock_series(steps: Ints, arrivals: Floats) -> Series | None:
