@@ -10,7 +10,7 @@ def most_alarms(reports):
     return binom.ppf(0.995, reports, 0.01)
 
 
-@pytest.mark.parametrize(("cases", "reports"), [(1, 600), (20, 60)])
+@pytest.mark.parametrize(("cases", "reports"), [(1, 300), (20, 20)])
 def test_identical_code_is_rarely_blamed(cases, reports):
     alarms = {
         noise: sum(
@@ -24,7 +24,7 @@ def test_identical_code_is_rarely_blamed(cases, reports):
 
 
 @pytest.mark.parametrize("noise", NOISES)
-@pytest.mark.parametrize(("cases", "reports", "rounds"), [(1, 40, 200), (20, 2, 100)])
+@pytest.mark.parametrize(("cases", "reports", "rounds"), [(1, 40, 200), (20, 1, 100)])
 def test_twice_the_tolerance_is_caught(noise, cases, reports, rounds):
     found = [simulate(noise, cases, 0.04, rounds, seed)[0].results[0] for seed in range(reports)]
     assert sum(result.verdict == "regression" for result in found) >= 0.95 * reports

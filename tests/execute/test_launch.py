@@ -151,7 +151,7 @@ def test_it_is_stopped_at_duration(launch):
 
 
 def test_with_neither_it_is_stopped_once_steady(launch, monkeypatch):
-    monkeypatch.setattr(steps, "ENOUGH_STEADY", ((30, 0.5),))
+    monkeypatch.setattr(steps, "ENOUGH_STEADY", ((30, 0.5), (5, 120)))
     run = launch(FOREVER)
     assert (run.status, run.stop) == ("ok", "steady")
     assert run.value("step_time") > 0.003

@@ -306,6 +306,7 @@ def step(w, x, y):
 train(step)
 
 import sys
+sys.modules["_trainpace_hooks.loop"].loop._at_exit()  # sends what it has
 sys.modules["_trainpace_hooks.jax_trees"].Layout.loss = None
 print(train(jitted))
 """

@@ -78,7 +78,7 @@ def test_the_result_is_shown_though_nothing_can_be_written(project, command, sho
     project.commit({"train.py": breaking(project, *BREAKS)})
     (project / "out").mkdir()
     done = project.cli(*command, "--output", "out/r.json")
-    assert (done.returncode, shown in done.stdout) == (2, True), done.stderr
+    assert (done.returncode, shown in done.stdout) == (2, True), done.stderr + done.stdout
     for _, error in BREAKS.values():
         assert done.stderr.count(error) == 1, done.stderr
 

@@ -18,6 +18,7 @@ from trainpace.measure.task import (
 )
 from trainpace.model.case import Case, Command
 from trainpace.model.comparison import Report, Result, Side, make_report
+from trainpace.model.errors import TrainpaceError
 from trainpace.model.machine import RunEnvironment
 from trainpace.model.options import Options
 from trainpace.model.round import Round
@@ -60,9 +61,13 @@ class Comparison:
         if matchup.base is None or (options.on != "local" and not options.machine):
             return []
         sides = [variant.side for variant in matchup.variants] if matchup.commands_given else []
-        return self._session.store.find.recent_rounds(
-            matchup.heads[0].case.name, machine.name, _RECALLED_ROUNDS, machine.former_name, sides
-        )
+        name, find = matchup.heads[0].case.name, self._session.store.find
+        try:
+            return find.recent_rounds(
+                name, machine.name, _RECALLED_ROUNDS, machine.former_name, sides
+            )
+        except TrainpaceError:  # a store that has failed must not end a search
+            return []
 
     def runs_of(self, variant: Variant) -> list[Run]:
         tasks = (task for scheduler in self._passes for task in scheduler.tasks)

@@ -209,7 +209,7 @@ class BudgetScheduler(Scheduler[CaseComparison]):
             return _Needs(True, MIN_LAUNCHES, undecided=True)
         pursued = [item for head in task.heads for item in self._pursued(task, head)]
         has_failed = all(self._rounds_since_failing[head] for head in task.heads)
-        starting = task.starting and not has_failed
+        starting = (task.starting or self._hides_a_change(task)) and not has_failed
         rounds = max(MIN_LAUNCHES - _samples(task), 1) if starting else 0
         if task.attempts < _MAX_NEEDED_ROUNDS and any(item.needs_confirmation for item in pursued):
             rounds = max(rounds, 1)
@@ -222,6 +222,15 @@ class BudgetScheduler(Scheduler[CaseComparison]):
         # A crash in turns may be the code's, and only a launch that runs alone can tell.
         urgent = (urgent and not self._is_accepted(task.name)) or bool(task.rounds[-1].trouble)
         return _Needs(False, rounds, urgent, starting or bool(pursued), bool(worse), run_on)
+
+    def _hides_a_change(self, task: CaseComparison) -> bool:
+        """Whether a worsening that passes its tolerance is to be told from luck all the same. A
+        suspect in a history is judged by today's tolerance, which may be tighter."""
+        if not self._options.settle_all:
+            return False
+        results = (item.result for items in self._assessments[task].values() for item in items)
+        is_early = _samples(task) < min_rounds_for_sign_test(self._policy.alpha)
+        return is_early and any(r.verdict == "unchanged" and r.worsening > 0 for r in results)
 
     def _pursued(self, task: CaseComparison, head: Variant) -> list[Assessment]:
         """The head's undecided results that are worth rounds, with the speed-ups that want some."""
