@@ -37,6 +37,13 @@ def test_a_log_whose_step_has_several_updates():
     assert fit(numbers, numbers * 5) == StepScale(updates=5, is_logged=True)
 
 
+def test_lines_that_fall_behind_while_a_device_queues_its_steps_are_no_other_scale():
+    numbers, ends = np.arange(1.0, 41), 5 + 0.01 * np.arange(1, 81)
+    log = PrintedSteps(numbers, 5.001 + 0.02 * numbers, True)
+    assert fit_scale(ends, log, False, is_asynchronous=True) == StepScale(is_logged=True)
+    assert fit_scale(ends, log, False) == StepScale(updates=2, is_logged=True)
+
+
 def test_a_resumed_count_is_kept():
     after = np.arange(1, UPDATES, 10)
     assert fit(after + 5000, after) == StepScale(offset=5000, is_logged=True)

@@ -118,6 +118,13 @@ def test_a_step_that_the_log_shows_only_later_sets_the_round_aside(open_turns):
     assert not any([played.runs, played.trouble, played.alone, played.plan])
 
 
+def test_so_does_one_that_the_opening_mistook(open_turns):
+    in_turns = "side == 'b' and step == 1 and open('both', 'w'); is_late = os.path.exists('both')"
+    count = "count += 1 if side == 'b' else 6 if is_late else 2; print('step', count, 'loss 1')"
+    played = open_turns(trainer("count = 0", f"{in_turns}; {count}"), steps=900)
+    assert not any([played.runs, played.trouble, played.alone, played.plan])
+
+
 @pytest.mark.parametrize("sides", ["ab", "abc"])
 def test_sides_alternate_and_every_step_of_a_turn_is_timed(follow, project, sides):
     played = follow(trainer(during="side == 'b' and time.sleep(0.03)"), sides)

@@ -20,6 +20,7 @@ from trainpace.model.run import HOOKS_ALONE, Floats, Series, StepScale, Trace
 
 # All of these are choices.
 _LATE_LINE = 0.03  # seconds by which a line may be read late
+_QUEUED_UPDATES = 64  # by which hooks may run ahead of a device, and of the lines that wait for it
 _WHOLE_RATIO = 0.15  # a ratio this close to a whole number, or to one over it, is taken to be that
 _MOST_UPDATES = 8  # to one number of the log; more, and it is counting epochs or rollouts
 _RESUMED = 10  # times the steps by which a line may be late; a count further ahead was resumed
@@ -150,7 +151,9 @@ class PrintedSteps:
     are_numbered: bool  # by the script; if not, they were only counted
 
 
-def fit_scale(ends: Floats, log: PrintedSteps, keeps_epochs: bool) -> StepScale | None:
+def fit_scale(
+    ends: Floats, log: PrintedSteps, keeps_epochs: bool, is_asynchronous: bool = False
+) -> StepScale | None:
     """How the updates that ended at these times line up with the log. None if the log has to be
     the clock: its steps are no multiple of the updates, or it went on without them.
 
@@ -169,7 +172,10 @@ def fit_scale(ends: Floats, log: PrintedSteps, keeps_epochs: bool) -> StepScale 
     rise, run = float(np.median(rises[runs > 0])), float(np.median(runs[runs > 0]))
     ratio = float(np.median(rises[runs > 0] / runs[runs > 0]))
     slack = 1 + _LATE_LINE * (len(ends) - 1) / max(ends[-1] - ends[0], _LATE_LINE)
-    if abs(ratio - 1) <= _WHOLE_RATIO or (log.are_numbered and abs(rise - run) < slack):
+    queued = _QUEUED_UPDATES if is_asynchronous else 0
+    if abs(ratio - 1) <= _WHOLE_RATIO or (
+        log.are_numbered and -slack - queued < rise - run < slack
+    ):
         ratio = 1.0
     if ratio != 1 and not log.are_numbered:
         return StepScale(restepped=True)
@@ -180,7 +186,11 @@ def fit_scale(ends: Floats, log: PrintedSteps, keeps_epochs: bool) -> StepScale 
         return None
     # A script may count from 0, and print before or after its update.
     offset = round(float(np.median(steps - updates * scale.steps / scale.updates)))
-    return scale if abs(offset) <= _RESUMED * slack * scale.steps else replace(scale, offset=offset)
+    return (
+        scale
+        if abs(offset) <= (_RESUMED * slack + queued) * scale.steps
+        else replace(scale, offset=offset)
+    )
 
 
 def _log_went_on(ends: Floats, log: PrintedSteps) -> bool:

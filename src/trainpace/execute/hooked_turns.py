@@ -313,14 +313,16 @@ def _reason(side: HookedSide, stop: Stop | None) -> Stop | None:
 
 def _confirmed_scale(side: HookedSide, opening: PilotRun) -> StepScale | None:
     """None if the log has since shown another step, or a rate, which pauses would spoil."""
+    side.job.steps.refit()
     trace, assumed = side.job.steps.snapshot(), side.scale
     rate, scale = trace.series.get(THROUGHPUT), trace.scale
     if not scale or (rate and not opening.prints_rate):
         return None
+    if (scale.updates, scale.steps) != (assumed.updates, assumed.steps):
+        return None
     if assumed.is_logged:
         return assumed
-    is_same = (scale.updates, scale.steps, scale.offset) == (1, 1, assumed.offset)
-    return scale if is_same else None
+    return scale if scale.offset == assumed.offset else None
 
 
 class _Opening:

@@ -98,6 +98,10 @@ class JobSteps:
                 return True
         return self._logs.diverged
 
+    def refit(self) -> None:
+        """Have the scale worked out again, from all that is known by now."""
+        self._fitted_at = (0, 0)
+
     def keep_scale(self, scale: StepScale) -> None:
         """From now on, whatever the log shows."""
         self._job, self._scale = replace(self._job, scale=scale), scale
@@ -127,7 +131,7 @@ class JobSteps:
 
     def with_hooks(self, logged: Mapping[Rank, Trace], ended_at: float | None) -> dict[Rank, Trace]:
         """Each rank's whole trace, from its log's. `ended_at` is for a job that ended well."""
-        self._fitted_at = (0, 0)
+        self.refit()
         if faults := [process.fault for process in self.processes if process.fault]:
             warning = f"a step hook failed, so the log is the clock: {faults[0]}"
             return {r: replace(t, warnings=(*t.warnings, warning)) for r, t in logged.items()}
@@ -146,8 +150,9 @@ class JobSteps:
         job, case = self._job, self._job.case
         has_settings = case.steps or case.samples_per_step or case.metric(STEP_TIME).limits
         printed = PrintedSteps(*lead.log.timeline(), lead.log.is_numbered)
+        keeps_epochs = job.for_history or bool(has_settings)
         self._scale = job.scale or fit_scale(
-            np.array(process.ends), printed, keeps_epochs=job.for_history or bool(has_settings)
+            np.array(process.ends), printed, keeps_epochs, process.is_asynchronous
         )
         self._fitted_at = self._logs.records, process.updates
 
