@@ -14,6 +14,7 @@ from trainpace.execute.local import LocalExecutor
 from trainpace.model.case import Case
 from trainpace.model.machine import RunEnvironment
 from trainpace.model.metric import Metric
+from trainpace.stats.digits import on_finest_clock
 
 
 @pytest.fixture
@@ -67,6 +68,13 @@ def test_what_the_log_prints_is_still_read_and_keeps_its_meaning(launch):
     assert (run.clock("step_time"), run.clock("wall_step_time")) == ("log", "hook")
     assert {run.metrics[name].basis for name in ("loss", "step_time", "wall_step_time")} == {"log"}
     assert (len(run.metrics["objective"].values), run.value("objective")) == (40, None)
+
+
+def test_a_bars_mean_that_still_holds_the_compilation_gives_way_to_the_hooks(launch):
+    bar = "print(f'{step}/99 ━━━ 9s {900 // step + 200}ms/step - loss: 1.0')"
+    run = launch(loop(bar))
+    assert run.metrics["step_time"].cumulative
+    assert on_finest_clock([run], Case("a", ""))[0].clock("step_time") == "hook"
 
 
 ACCUMULATING = toy("""

@@ -53,17 +53,21 @@ def _margin(base: float, head: float, base_share: float, head_share: float) -> f
 
 
 def on_finest_clock(runs: list[Run], case: Case) -> list[Run]:
-    """Where a printed step time is smoothed or has too few digits, the arrival of lines replaces
-    it, on all sides alike. A limit was written for the script's own timer, and so keeps it."""
+    """Where a printed step time is smoothed or has too few digits, the wall clock replaces it,
+    on all sides alike. A limit was written for the script's own timer, and so keeps it."""
     timed = [run for run in runs if run.value(STEP_TIME) is not None]
-    printed = (run.metrics[STEP_TIME] for run in timed)
     if (
-        not any(time.smoothed or time.rounding >= COARSE for time in printed)
+        not any(map(_is_rough, timed))
         or not all(run.value(WALL_STEP_TIME) for run in timed)
         or case.metric(STEP_TIME).limits
     ):
         return runs
     return [_on_wall_clock(run) if run in timed else run for run in runs]
+
+
+def _is_rough(run: Run) -> bool:
+    time = run.metrics[STEP_TIME]
+    return time.smoothed or time.rounding >= COARSE or (run.hooked and time.cumulative)
 
 
 def _on_wall_clock(run: Run) -> Run:

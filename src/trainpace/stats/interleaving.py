@@ -202,10 +202,9 @@ def _why_own_timer_differs(pilots: Sequence[PilotRun]) -> str | None:
 
 
 def _hooks_outrank_timer(pilot: PilotRun, offset: float) -> bool:
-    """They time the whole step, so they see all that a timer of a part of it, or a bar, does."""
-    rule, time = pilot.case.metric(STEP_TIME), pilot.run.metrics[STEP_TIME]
-    is_real = offset <= _MAX_TIMER_OFFSET or (time.cumulative and offset < math.inf)
-    return pilot.run.hooked and is_real and not (rule.pattern or rule.limits)
+    """They time the whole step, so they see all that a timer of a part of it does."""
+    rule = pilot.case.metric(STEP_TIME)
+    return pilot.run.hooked and offset <= _MAX_TIMER_OFFSET and not (rule.pattern or rule.limits)
 
 
 # How to take them.

@@ -71,7 +71,10 @@ def summarise(
     }
     wall, time = metrics.get(WALL_STEP_TIME), metrics.get(STEP_TIME)
     if wall and time and (wall.value or 0) < _REAL_TIME * (time.value or 0) * (1 - time.rounding):
-        del metrics[WALL_STEP_TIME]
+        # A bar's mean may still hold the compilation, and hooks see real steps.
+        is_stale = trace.scale is not None and (time.cumulative or time.smoothed)
+        if not is_stale:
+            del metrics[WALL_STEP_TIME]
 
     warnings = [
         f"{name} is a running mean since the start, so it still carries some warm-up"
