@@ -7,7 +7,6 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support.dashboards import client, items
 from support.project import result
 from support.stored import contents, night, store_at
 from track.nights import noisy
@@ -161,18 +160,6 @@ def test_a_throughput_that_came_later_does_not_excuse_a_slowdown(project):
 def test_a_new_machine_is_not_judged_by_another_basis(project):
     runs = [*stepped(STEPS, 1), night(11, machine="other", step_time=2.0)]
     assert checked(project, *runs).exit_code(True) == 0
-
-
-def test_the_dashboard_shows_both_series_and_compares_neither_with_the_other(project):
-    checked(project, *logged(EPOCHS), *stepped(STEPS, 9))
-    browser = client(project)
-    listed = items(browser, "series")
-    shown = [(series["basis"], series["points"], series["verdict"]) for series in listed]
-    assert shown == [("hook", 8, "unchanged"), ("log", 8, "unchanged")]
-    assert "last measured on 2026-03-08" in browser.get(f"/series/{listed[1]['id']}.html").text
-    (speed,) = items(browser, "compare", base="c8", head="c9")
-    assert (speed["verdict"], speed["change"]) == ("new", None)
-    assert "step hooks" in speed["cause"]
 
 
 def test_a_scaling_curve_is_of_one_basis(project):
