@@ -1,7 +1,7 @@
 """The dashboard across the night on which hooks changed what a series' values mean."""
 
 from support.dashboards import client, items
-from track.test_bases import checked, logged, stepped
+from track.test_bases import EPOCHS, STEPS, checked, logged, stepped
 
 
 def test_the_dashboard_shows_both_series_and_compares_neither_with_the_other(project):
