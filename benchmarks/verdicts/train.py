@@ -12,7 +12,7 @@ from pathlib import Path
 import torch
 from torch import nn
 
-LOADER_SECONDS = 0.03  # for a batch: longer than a step, so that the loader sets the pace
+LOADER_SECONDS = 0.08  # for a batch: longer than a step, so that the loader sets the pace
 
 parser = argparse.ArgumentParser()
 parser.add_argument("--extra", type=float, default=0.0, help="0.03 for 3%%")
