@@ -35,7 +35,6 @@ class HookedProcess:
 
     def __init__(self, hello: dict[str, Any]) -> None:
         self.rank: int = hello["rank"] or 0  # as the job itself numbers them
-        self.local_ranks: int = hello["local_ranks"] or 1
         self.is_open = True
         self.is_asynchronous = False
         self.fault: str | None = None

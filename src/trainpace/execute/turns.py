@@ -73,7 +73,7 @@ def take_turns(
             turns = _alternate(sides, interleaver, plan)
             stolen = steal_time.share()
             # One at a time, since a job may save a checkpoint as it stops. A crash shows first.
-            runs = {side: finish_side(side) for side in sorted(sides, key=lambda s: not s.is_over)}
+            runs = {side: _finish(side) for side in sorted(sides, key=lambda s: not s.is_over)}
         for side in sides:
             if len(turns[side]) < min(_LEAST_TURNS, len(sides)):
                 raise Trouble(f"{side.job.side} printed too few steps to take turns")
@@ -98,7 +98,7 @@ def take_turns(
 def _require_all_running(sides: Sequence[LocalJob]) -> None:
     for side in sides:
         if side.is_over:
-            finish_side(side)
+            _finish(side)
             raise Trouble(f"{side.job.side} ended before its first turn")
 
 
@@ -135,7 +135,7 @@ def _step_of(job: LocalJob) -> int:
     return -1 if step is None else step
 
 
-def finish_side(side: LocalJob) -> Run:
+def _finish(side: LocalJob) -> Run:
     run = side.finish(None if side.is_over else "steps", was_paused=True)
     if run.status != "ok":
         raise Trouble(f"{side.job.side} failed under turns ({run.cause})")

@@ -2,7 +2,7 @@
 
 The job sends these, named by the key "is":
 
-    hello    before all else: `launched`, `rank`, `local_ranks`, `framework`
+    hello    before all else: `launched`, `rank`, `framework`
     steps    `steps`, each [at, seconds, samples, waited]; `losses`, each [step, loss];
              `asynchronous`; and `used`, if the job now waits for its turn
     restart  the steps so far were not those of training

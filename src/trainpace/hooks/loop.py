@@ -188,7 +188,6 @@ class Loop:
             "is": "hello",
             "launched": _number("TRAINPACE_HOOK_RANK") or 0,
             "rank": _number("RANK") if rank is None else rank,
-            "local_ranks": _number("LOCAL_WORLD_SIZE"),
             "framework": self.framework.name if self.framework else "",
         }
         channel.send(hello)

@@ -86,18 +86,18 @@ class CountScheduler(Scheduler[Launches]):
     def due(self, among: Iterable[Launches], under_way: Collection[Launches]) -> list[Launches]:
         if self._plan.budget is None:
             return list(among)
-        spent = self.seconds + sum(map(self._cost, under_way))
+        spent = self.seconds + sum(map(self.cost, under_way))
         promised = sum(
-            self._cost(task) * max(self._lacking(task) - (task in under_way), 0)
+            self.cost(task) * max(self._lacking(task) - (task in under_way), 0)
             for task in self.open
         )
 
         def is_due(task: Launches) -> bool:
             if not self._lacking(task):
-                return self._cost(task) <= self._budget.target - spent - promised
+                return self.cost(task) <= self._budget.target - spent - promised
             left = self._budget.limit - spent
             is_last = self._lacking(task) == 1
-            return not task.rounds or (left > 0 and (is_last or self._cost(task) <= left))
+            return not task.rounds or (left > 0 and (is_last or self.cost(task) <= left))
 
         return list(filter(is_due, among))
 
@@ -115,7 +115,7 @@ class CountScheduler(Scheduler[Launches]):
             self.progress.show(Activity(doing, cases, done, self.seconds, expected))
 
         if self._plan.budget is not None and self._lacking(task):
-            self._budget.expect(self.seconds + self._cost(task))
+            self._budget.expect(self.seconds + self.cost(task))
         return RoundRequest(self._first_seed + len(task.rounds), announce)
 
     def review(self, task: Launches, round: Round) -> None:
@@ -140,9 +140,6 @@ class CountScheduler(Scheduler[Launches]):
             if task.rounds
         ]
 
-    def _cost(self, task: Launches) -> float:
-        return task.last_round_seconds if task.rounds else self.usual_round
-
     def _lacking(self, task: Launches) -> int:
         return max(self._plan.min_rounds - len(task.rounds), 0)
 
@@ -151,7 +148,7 @@ class CountScheduler(Scheduler[Launches]):
         plan, budget = self._plan, self._budget
 
         def seconds_for(launches: int) -> float:
-            more = (self._cost(task) * max(launches - len(task.rounds), 0) for task in self.open)
+            more = (self.cost(task) * max(launches - len(task.rounds), 0) for task in self.open)
             return self.seconds + sum(more)
 
         if self.open and plan.rounds > 1 and seconds_for(plan.rounds) > budget.limit:

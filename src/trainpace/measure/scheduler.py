@@ -97,13 +97,13 @@ class BudgetScheduler(Scheduler[CaseComparison]):
         if first := [task for task in tasks if needs[task].first]:
             return first
         spent = self.seconds + sum(
-            self._run_on_seconds.get(task) or self._cost(task) for task in under_way
+            self._run_on_seconds.get(task) or self.cost(task) for task in under_way
         )
         pressing = [task for task in tasks if self._may_press(task, spent)]
         if pressing:
             return [task for task in pressing if needs[task].urgent] or pressing
         # Cases that are under way may need further rounds, and those come first.
-        promised = sum(self._cost(task) * max(needs[task].rounds - 1, 0) for task in under_way)
+        promised = sum(self.cost(task) * max(needs[task].rounds - 1, 0) for task in under_way)
         left = self._budget.target - spent - promised
         waiting = [
             task
@@ -113,7 +113,7 @@ class BudgetScheduler(Scheduler[CaseComparison]):
         reserved = sum(self._run_on_share(task, _UNDECIDED_RUN_ON_SHARE) for task in waiting)
         due = []
         for task in tasks:
-            fits = needs[task].undecided and self._cost(task) <= left - reserved
+            fits = needs[task].undecided and self.cost(task) <= left - reserved
             can_run_on = needs[task].run_on and self._shortest_run_on(task) <= left
             if can_run_on and (not fits or self._has_had_its_part(task)):
                 share = _UNDECIDED_RUN_ON_SHARE if needs[task].undecided else _RUN_ON_SHARE
@@ -138,7 +138,7 @@ class BudgetScheduler(Scheduler[CaseComparison]):
         if run_on_seconds := self._run_on_seconds.get(task):
             return RoundRequest(seed, announce, run_on_seconds)
         if self._needs[task].rounds or self._needs[task].urgent:
-            self._budget.expect(self.seconds + self._cost(task))
+            self._budget.expect(self.seconds + self.cost(task))
         own_part = (1 - _UNDECIDED_RUN_ON_SHARE) * self._case_budget
         return RoundRequest(seed, announce, seconds=own_part / _ROUNDS_PER_SHARE or None)
 
@@ -254,9 +254,6 @@ class BudgetScheduler(Scheduler[CaseComparison]):
 
     # What the budget allows.
 
-    def _cost(self, task: CaseComparison) -> float:
-        return task.last_round_seconds if task.rounds else self.usual_round
-
     def _may_press(self, task: CaseComparison, spent: float) -> bool:
         """Whether it gets a round ahead of running on, and of the cases that are only undecided."""
         needs = self._needs[task]
@@ -265,34 +262,34 @@ class BudgetScheduler(Scheduler[CaseComparison]):
         left = (self._budget.limit if needs.rounds else self._budget.target) - spent
         # A large change is decided by the second round in turns.
         could_decide = needs.rounds <= 1 or (needs.urgent and task.has_turns)
-        return left > 0 and (could_decide or self._cost(task) <= left)
+        return left > 0 and (could_decide or self.cost(task) <= left)
 
     def _shortest_run_on(self, task: CaseComparison) -> float:
-        return _SHORTEST_RUN_ON * self._cost(task)
+        return _SHORTEST_RUN_ON * self.cost(task)
 
     def _run_on_share(self, task: CaseComparison, share: float) -> float:
         return max(share * self._case_budget, self._shortest_run_on(task))
 
     def _has_had_its_part(self, task: CaseComparison) -> bool:
         own_part = (1 - _UNDECIDED_RUN_ON_SHARE) * self._case_budget
-        return task.seconds + self._cost(task) > own_part
+        return task.seconds + self.cost(task) > own_part
 
     # What the user is told.
 
     def _forecast(self) -> None:
         """Says as early as it can be known that the budget will be passed, or is too small."""
         short = [task for task in self.open if self._needs[task].rounds]
-        needed = self.seconds + sum(self._needs[task].rounds * self._cost(task) for task in short)
+        needed = self.seconds + sum(self._needs[task].rounds * self.cost(task) for task in short)
         if not short and self.seconds <= self._budget.limit:
             return
-        if short and needed - max(map(self._cost, short)) >= self._budget.limit:
+        if short and needed - max(map(self.cost, short)) >= self._budget.limit:
             enough = min_rounds_for_sign_test(self._policy.alpha)  # for a regression too
             rounds = {
                 task: max(enough - _samples(task), self._needs[task].rounds) for task in short
             }
-            more = sum(count * self._cost(task) for task, count in rounds.items())
+            more = sum(count * self.cost(task) for task, count in rounds.items())
             self._budget.falls_short(self.seconds + more, "a verdict")
-            needed = self.seconds + sum(self._cost(t) for t in short if self._needs[t].first)
+            needed = self.seconds + sum(self.cost(t) for t in short if self._needs[t].first)
         self._budget.expect(needed)
 
     def _outlook(self, task: CaseComparison) -> tuple[str, float | None]:
@@ -317,7 +314,7 @@ class BudgetScheduler(Scheduler[CaseComparison]):
         needs, more = self._needs[task], 0.0
         if needs.undecided:
             settling = (i.result.seconds_to_settle or 0 for i in assessments if i.undecided)
-            more = max([needs.rounds * self._cost(task), *settling])
+            more = max([needs.rounds * self.cost(task), *settling])
         if needs.run_on and (more or not needs.undecided):
             more += self._shortest_run_on(task)
         return " ".join(filter(None, words)), more or None
@@ -348,7 +345,7 @@ class BudgetScheduler(Scheduler[CaseComparison]):
         if not unseen:
             return []
         more = sum(
-            self._shortest_run_on(task) + self._needs[task].rounds * self._cost(task)
+            self._shortest_run_on(task) + self._needs[task].rounds * self.cost(task)
             for task in tasks
         )
         return [

@@ -295,6 +295,10 @@ class Scheduler(ABC, Generic[T]):
         """The mean seconds of a round, which is the guess for a task that has had none."""
         return self.seconds / max(self._timed_rounds, 1)
 
+    def cost(self, task: T) -> float:
+        """The seconds that its next round is likely to take."""
+        return task.last_round_seconds if task.rounds else self.usual_round
+
     def abandon(self, task: T, why: str) -> None:
         """It can have no more rounds, through no fault of its code."""
         if task in self.open:
