@@ -103,6 +103,16 @@ def test_a_job_that_cannot_take_turns_goes_on_as_an_ordinary_launch(open_turns, 
     assert (run.side, run.status, run.schedule, run.stop) == ("a", "ok", "launches", None)
 
 
+def test_a_job_that_ends_as_its_opening_does_keeps_its_memory_samples(open_turns, monkeypatch):
+    def to_its_end(sides):
+        sides[0].release()
+        sides[0].job.run_until()
+
+    monkeypatch.setattr(hooked_turns, "wait_for", to_its_end)
+    run, _ = open_turns(trainer(steps=250)).alone
+    assert len(run.metrics["host_memory"].values) > 1
+
+
 def test_a_second_side_that_crashes_beside_the_first_is_trouble_and_no_verdict(open_turns):
     assert open_turns(trainer("assert side == 'a', 'busy'")).trouble.startswith("b failed under")
 

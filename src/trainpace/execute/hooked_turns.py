@@ -109,9 +109,9 @@ class HookedRound:
             if not (opening and may_go_over_to_turns([*openings, opening], sides, request.insist)):
                 return self._go_on_alone(side, sampler)
             wait_for([side])
-            side.job.processes.stop_sampling()
             if side.job.is_over:
                 return self._go_on_alone(side, sampler)
+            side.job.processes.stop_sampling()
             openings.append(opening)
         plan = plan_from_openings(openings, request)
         unplayed = TurnRound(0.0, plan=plan, openings=tuple((o.run, o.traits) for o in openings))
