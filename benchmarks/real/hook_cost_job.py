@@ -2,7 +2,9 @@
 
 A full step takes about 20 ms, and leaves the caches cold for the hook. It is measured twice: by the
 time inside the hook's guarded functions, and with those switched on and off in pairs of blocks.
-All times are of the training thread on a processor, which other processes disturb the least.
+A step's time is that of the training thread on a processor, which other processes disturb the
+least. Reading that clock is a system call, which with cold caches costs as much as a hook's
+function, so the time inside those is on the wall clock.
 """
 
 import functools
@@ -12,7 +14,7 @@ import json
 import random
 import statistics
 import sys
-from time import thread_time
+from time import perf_counter, thread_time
 
 STEP_SECONDS = 0.02
 WARM_UP = 20  # steps
@@ -29,12 +31,12 @@ class Stopwatch:
         @functools.wraps(function)
         def timed(*arguments, **keywords):
             self._depth += 1
-            began = thread_time()
+            began = perf_counter()
             try:
                 return function(*arguments, **keywords)
             finally:
                 self._depth -= 1
-                self.seconds += 0.0 if self._depth else thread_time() - began
+                self.seconds += 0.0 if self._depth else perf_counter() - began
 
         return timed
 

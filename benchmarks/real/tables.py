@@ -201,7 +201,7 @@ def _cost(records: Records) -> Iterator[str]:
         "with those on, less with them off": _mean(record["on_off"]),
         "a tiny step with hooks, less one in a process without": _mean(record["tiny"]),
     }
-    yield f"The step took {step * 1e3:.1f} ms. Times are of the processor, and intervals of 95%."
+    yield f"The step took {step * 1e3:.1f} ms. Intervals are of 95%."
     yield _table(
         ["time per step", "µs", "share of 20 ms"],
         (

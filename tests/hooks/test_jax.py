@@ -296,6 +296,17 @@ def test_turns_end_at_steps(played):
     assert sent.turn_ends[:2] == [2, 5]
 
 
+def test_a_step_that_compiles_is_told(tmp_path):
+    script = """
+w = weights()
+for step, (x, y) in enumerate(batches(8), 1):
+    step == 6 and jax.jit(objective)(w, x, y)
+    w, _ = jitted(w, x, y)
+"""
+    _, (sent,) = run_hooked(START + script, tmp_path)
+    assert [step for step in sent.compiled if step > 2] == [6]
+
+
 def test_an_attack_is_no_step_and_a_fault_leaves_the_job_running(scenes, tmp_path):
     script = """
 attack = jax.jit(jax.grad(objective, argnums=1))

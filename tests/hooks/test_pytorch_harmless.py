@@ -155,6 +155,8 @@ def test_compiled_code_has_steps_and_the_same_graphs(hooked, unhooked, name):
     assert (None, told) == outcome(unhooked, name)
     assert told[0]["unique_graphs"]
     assert len(sent.steps) == len(sent.losses) == 6
+    assert 1 in sent.compiled
+    assert max(sent.compiled) < 6
 
 
 @pytest.mark.parametrize("name", OBSERVING)

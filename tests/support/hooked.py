@@ -23,6 +23,7 @@ class Sent:
     hello: dict = field(default_factory=dict)
     steps: list = field(default_factory=list)  # each [at, seconds, samples, waited]
     losses: dict = field(default_factory=dict)
+    compiled: list = field(default_factory=list)
     turn_ends: list = field(default_factory=list)
     faults: list = field(default_factory=list)
     asynchronous: bool = False
@@ -54,6 +55,7 @@ def run_hooked(script, folder, command=(sys.executable,), turn=None, env=None):
                 else:
                     sent.steps += message["steps"]
                     sent.losses |= dict(message["losses"])
+                    sent.compiled += message.get("compiled", [])
                     sent.asynchronous = message["asynchronous"]
                 if "used" in message:
                     sent.turn_ends.append(len(sent.steps))

@@ -166,6 +166,24 @@ def test_a_stall_among_the_settling_steps_keeps_its_weight(follow):
     assert times.steps[times.values > 0.2].tolist() == [19, 39, 59]
 
 
+@pytest.mark.parametrize(
+    ("compiles", "seconds", "timed"),
+    [
+        ("step == 20", "0.3", []),
+        ("step % 15 == 5", "0.3", [35, 50]),
+        ("step == 20 and side == 'b'", "0.3", [20]),
+        ("step == 20", "0.9 if side == 'b' else 0.3", [20]),
+    ],
+    ids=["once", "again and again", "on one side", "for much longer"],
+)
+def test_only_a_first_compilation_that_all_sides_make_is_not_timed(
+    follow, compiles, seconds, timed
+):
+    during = f"{compiles} and (time.sleep({seconds}), loop.note_compilation())"
+    times = follow(trainer(during=during)).runs[1].metrics["step_time"]
+    assert times.steps[times.values > 0.29].tolist() == timed
+
+
 def test_turns_end_at_the_scripts_own_steps(follow):
     played = follow(trainer(), scale=StepScale(steps=4, is_logged=True))
     assert played.runs[0].metrics["step_time"].steps.tolist() == list(range(4, 61, 4))
@@ -225,6 +243,18 @@ def test_the_heap_is_steadied_from_within(follow, project):
     follow(trainer(faults, note), steadying=Steadying(allocator=True))
     before, after = map(int, (project / "a").read_text().split())
     assert after < before
+
+
+@pytest.mark.parametrize("shares", [True, False])
+def test_huge_pages_are_asked_for_only_on_a_shared_cpu(follow, project, shares):
+    spy = (
+        "import ctypes; ctypes.CDLL.madvise = lambda *given: print(given[3], file=open(side, 'a'))"
+    )
+    script = trainer(spy, SPIN.format(0.003), seconds=0)
+    run = follow(script, steadying=Steadying(1, allocator=True), shares=shares).runs[0]
+    asked = [set(path.read_text().split()) for path in project.folder.glob("[ab]")]
+    assert asked == [{"25"}] * 2 * shares
+    assert ("huge pages asked for" in run.steadying) == shares
 
 
 def test_a_large_slowdown_of_a_silent_script_is_decided_in_two_rounds(project):

@@ -154,9 +154,14 @@ def test_a_large_slowdown_takes_two_rounds_and_no_ordinary_launch():
 
 
 def test_a_script_that_was_cut_short_runs_on_in_turns_before_it_passes():
-    report, executor = compare(lambda steps: 1)
+    report, executor = compare(lambda steps: 1, length=1500)
     assert (report.verdict, executor.jobs) == ("unchanged", [])
-    assert "ran on to step 2000, its end" in " ".join(report.method_notes)
+    assert "ran on to step 1500, its end" in " ".join(report.method_notes)
+
+
+def test_a_long_one_runs_on_for_a_quarter_of_the_budget():
+    _, executor = compare(lambda steps: 1, length=10**5)
+    assert max(plan.seconds or 0 for plan in executor.plans) == 300 / 4
 
 
 def test_a_script_that_ends_in_its_turns_does_not():

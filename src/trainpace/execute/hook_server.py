@@ -8,6 +8,7 @@ import json
 import socket
 import tempfile
 import time
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -82,9 +83,9 @@ class HookServer:
                     messages.append(HookMessage(connection.rank, connection.number, {"is": "end"}))
         return messages
 
-    def allow(self, until: int | None, is_timed: bool = False, steady: bool = False) -> None:
+    def allow(self, until: int | None, is_timed: bool = False, heap: Sequence[str] = ()) -> None:
         """Let every process go on until it has made that many steps, or with None for good."""
-        order = {"until": until, "timed": is_timed, "steady": steady}
+        order = {"until": until, "timed": is_timed, "heap": heap}
         self._order = json.dumps(order).encode() + b"\n"
         for connection in self._connections:
             self._send_order(connection)

@@ -43,6 +43,7 @@ class HookedProcess:
         self.ends, self.seconds = array("d"), array("d")
         self._samples, self._waits = array("d"), array("d")
         self._loss_updates, self._losses = array("q"), array("d")
+        self.compiled: set[int] = set()  # the updates in which it compiled something
         self.inherited = 0  # updates of the processes that it followed
 
     @property
@@ -65,11 +66,12 @@ class HookedProcess:
             for update, loss in body["losses"]:
                 self._loss_updates.append(self.inherited + update)
                 self._losses.append(loss)
+            self.compiled.update(self.inherited + update for update in body.get("compiled", ()))
             self.is_asynchronous = body["asynchronous"]
             self.used = ThreadTime(*body["used"]) if "used" in body else None
         elif body["is"] == "restart":
             self.restarts += 1
-            self.inherited = 0
+            self.inherited, self.compiled = 0, set()
             del self.ends[:], self.seconds[:], self._samples[:], self._waits[:]
             del self._loss_updates[:], self._losses[:]
         elif body["is"] == "fault":

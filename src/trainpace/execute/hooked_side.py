@@ -42,7 +42,7 @@ class HookedSide:
         assert job.processes.hooks
         self.job, self.name = job, job.job.side
         self.scale = scale or StepScale()
-        self.steadies_heap = False
+        self.heap: tuple[str, ...] = ()  # what its hooks are to do to the heap
         self.turns: list[Turn] = []
         self._hooks = job.processes.hooks
         self._limit = self._turn_began = 1  # in updates
@@ -67,7 +67,7 @@ class HookedSide:
     def allow(self, updates: int, is_timed: bool = False) -> None:
         self._limit = max(updates, self._limit)
         self.job.processes.resume()
-        self._hooks.allow(self._limit, is_timed, self.steadies_heap)
+        self._hooks.allow(self._limit, is_timed, self.heap)
 
     def keep_ahead(self) -> None:
         """Allow it a little more, before it has to wait."""

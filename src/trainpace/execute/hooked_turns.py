@@ -49,6 +49,7 @@ from trainpace.stats.turn_times import (
     timed_runs,
 )
 
+_HUGE_PAGES = "huge pages asked for"
 _SHARED_CPU = "one CPU shared by the sides, each timed without the others' slices"
 # All of these are choices.
 _OPENING_SECONDS = 0.8  # of steady steps,
@@ -175,7 +176,7 @@ class HookedRound:
         controls = self._controls(plan.steadying)
         for job, scale in zip(self._jobs, plan.scales, strict=True):
             side = self._start(replace(job, scale=scale), controls.env, keeps_sampling=False)
-            side.steadies_heap = bool(controls.heap_env)
+            side.heap = ("keep",) if controls.steadies_heap else ()
             side.allow(scale.updates_for(plan.first_step))
             if not plan.start_together:
                 wait_for([side])
@@ -211,11 +212,10 @@ class HookedRound:
         first = max(side.step for side in sides) + _AFTER_STEADYING * plan.record_steps
         for side in sides:
             controls.pin(side.job.processes.members())
-            side.steadies_heap = bool(controls.heap_env)
+            side.heap = ("keep",) if controls.steadies_heap else ()
             side.take_turn(min(first, plan.last_step), is_timed=False)
         members = [(process, process.restarts) for side in sides for process in side.trainers]
-        for side in sides:
-            side.forget_turns()
+        self._begin_turns(plan, controls)
         began = sample_at = time.perf_counter()
         stop: Stop | None = None
         while not (stop or any(side.job.is_over for side in sides)):
@@ -231,14 +231,22 @@ class HookedRound:
                 sample_at = now + self._sample_memory() / _SAMPLING_SHARE
             if plan.shares_cpu is None and not stop:
                 plan = decide_sharing(plan, [side.turns for side in sides])
-                for side in sides if plan.shares_cpu else ():
-                    side.forget_turns()
+                if plan.shares_cpu:
+                    self._begin_turns(plan, controls)
         if plan.shares_cpu and any(side.has_waited_for_own_work() for side in sides):
             plan = replace(plan, shares_cpu=False, records=1)
             for side in sides:
                 side.forget_turns()
         stop = None if any(side.job.is_over for side in sides) else stop
         return replace(plan, shares_cpu=bool(plan.shares_cpu)), stop
+
+    def _begin_turns(self, plan: TurnPlan, controls: NoiseControls) -> None:
+        """On a shared CPU, a launch's luck is most of the noise that is left."""
+        for side in self._sides:
+            if plan.shares_cpu and controls.steadies_heap:
+                side.heap = ("keep", "huge")
+                side.take_turn(min(side.step + plan.record_steps, plan.last_step), is_timed=False)
+            side.forget_turns()
 
     def _take_turns(self, plan: TurnPlan, chance: random.Random) -> None:
         """One for each side."""
@@ -280,7 +288,9 @@ class HookedRound:
             refuse_full_disk(runs[side], side.job.job.site.folder)
             if runs[side].status != "ok":
                 raise Trouble(f"{side.name} failed under turns ({runs[side].cause})")
-        steadying = (*controls.description, *[_SHARED_CPU] * bool(plan.shares_cpu))
+        steadying = controls.description
+        if plan.shares_cpu:
+            steadying += (_HUGE_PAGES, _SHARED_CPU) if controls.steadies_heap else (_SHARED_CPU,)
         timed = [
             TimedSide(
                 replace(runs[side], schedule="turns", steadying=steadying),
@@ -290,6 +300,7 @@ class HookedRound:
                 lead.data_time(side.scale),
                 lead.is_asynchronous,
                 openings[index] if openings else None,
+                frozenset(lead.compiled),
             )
             for index, side in enumerate(self._sides)
             for lead in side.job.steps.processes[:1]

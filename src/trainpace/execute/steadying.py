@@ -13,8 +13,8 @@ from trainpace.execute import host
 from trainpace.model.round import Steadying
 
 # By default glibc adapts its thresholds to the order of early allocations, so one launch hands
-# its buffers back to the kernel on every step and the next does not. Huge pages are left
-# alone: a process gets as many as happen to be free, which adds luck.
+# its buffers back to the kernel on every step and the next does not. Its setting for huge pages
+# is left alone: a process would get as many as happen to be free, which adds luck.
 _ALLOCATOR = {
     "MALLOC_MMAP_THRESHOLD_": str(32 << 20),  # the most that glibc takes
     "MALLOC_TRIM_THRESHOLD_": str((2 << 30) - 1),
@@ -49,6 +49,10 @@ class NoiseControls:
         if asked.unqueued:
             done.append("time lost to other processes left out")
         self.description = tuple(done)
+
+    @property
+    def steadies_heap(self) -> bool:
+        return bool(self.heap_env)
 
     def pin(self, members: Iterable[psutil.Process]) -> None:
         """Done after start-up, so that libraries size their thread pools as they always do."""

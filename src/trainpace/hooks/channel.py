@@ -4,13 +4,14 @@ The job sends these, named by the key "is":
 
     hello    before all else: `launched`, `rank`, `framework`
     steps    `steps`, each [at, seconds, samples, waited]; `losses`, each [step, loss];
-             `asynchronous`; and `used`, if the job now waits for its turn
+             `asynchronous`; `compiled`, the steps that compiled something, if any; and `used`, if
+             the job now waits for its turn
     restart  the steps so far were not those of training
     fault    `text`; the hook has switched itself off
 
 Where the job takes turns, trainpace sends orders. `until` is the step after which to wait, or null
-for never. `timed` marks a turn, in which steps are sent rarely. `steady` asks for a steadied heap.
-A job looks for orders only when it has reached `until`.
+for never. `timed` marks a turn, in which steps are sent rarely. `heap` lists what is to be done
+to the heap, once each: `keep` and `huge`. A job looks for orders only when it has reached `until`.
 """
 
 from __future__ import annotations

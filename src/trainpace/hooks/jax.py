@@ -428,8 +428,15 @@ def _replace(module: Any, name: str, watching: Callable[..., Any], *more: Any) -
     setattr(module, name, replacement)
 
 
+@guarded
+def _on_duration(event: str, *_: Any, **__: Any) -> None:
+    if event == "/jax/core/compile/backend_compile_duration":
+        loop.note_compilation()
+
+
 def patch(jax: Any) -> None:
     _jax.module = jax
+    jax.monitoring.register_event_duration_secs_listener(_on_duration)
     _jax.is_top_level = sys.modules["jax._src.core"].trace_state_clean
     _replace(jax, "jit", _watching_jit)
     _replace(jax, "pmap", _watching_jit)

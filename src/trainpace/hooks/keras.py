@@ -137,6 +137,7 @@ class _Keras(Framework):
         self._averaging: weakref.WeakKeyDictionary[Any, _Averaging] = weakref.WeakKeyDictionary()
         self._unread: deque[tuple[_Call, _Averaging]] = deque()
         self._losses: list[tuple[int, float]] = []
+        self._evaluated: weakref.WeakSet[Any] = weakref.WeakSet()
         self._leader = Leader()
         self._is_asynchronous = False
         self._is_eager_loop = False
@@ -179,6 +180,14 @@ class _Keras(Framework):
             fit = self.fits[callbacks]
             fit.steps, fit.counted, fit.was_reset = 0, 0, False
             self.fit = weakref.ref(fit)
+
+    @guarded
+    def on_test_begin(self, callbacks: Any, *_: Any, **__: Any) -> None:
+        """TensorFlow tells nobody that it traces a function, but does so for a first evaluation."""
+        model = getattr(callbacks, "_model", None)
+        if self.backend == "tensorflow" and model is not None and model not in self._evaluated:
+            self._evaluated.add(model)
+            loop.note_compilation()
 
     @guarded
     def reset_metrics(self, model: Any) -> None:
@@ -352,7 +361,7 @@ def _wrap(owner: Any, name: str) -> Callable[[Callable[..., Any]], None]:
 
 
 def _patch_callbacks(callback_list: Any) -> None:
-    for name in ("on_train_begin", "on_epoch_begin", "on_train_end"):
+    for name in ("on_train_begin", "on_epoch_begin", "on_test_begin", "on_train_end"):
 
         @_wrap(callback_list, name)
         def notify(original: Any, /, *arguments: Any, **keywords: Any) -> Any:

@@ -10,17 +10,17 @@ import sys
 from time import CLOCK_MONOTONIC, clock_gettime, thread_time
 from typing import Any, Callable, TypeVar
 
+from . import heap
 from .channel import Channel
 
 T = TypeVar("T")
 
 # Sending costs more than all the rest, so steps go several at a time. Those of the last moment are
 # lost if the process is killed or hangs.
-_SEND_EVERY = 0.25  # seconds,
+_SEND_EVERY = 0.5  # seconds,
 _UNSENT_SHARE = 0.05  # or this share of the training so far, if that is less
 _SEND_EVERY_BEFORE_TURNS = 0.02  # trainpace has to allow more steps before they are due
-# From <malloc.h>, with the most that glibc takes for each.
-_HEAP_SETTINGS = {-1: (2 << 30) - 1, -3: 32 << 20}  # M_TRIM_THRESHOLD, M_MMAP_THRESHOLD
+_SHORTEST_COMPILATION = 0.05  # seconds, by Dynamo, which is asked only after a longer step
 
 
 class Framework:
@@ -60,13 +60,15 @@ class Loop:
         self._until: int | None = 1 if os.environ.get("TRAINPACE_HOOK_TURNS") else None
         self._is_timed = False
         self._first_at: float | None = None
-        self._is_steadied = False
+        self._heap_controls = {"keep": heap.keep, "huge": heap.use_huge_pages}
         self._unsent: list[tuple[float, float | None, float | None, float | None]] = []
         self._send_at = 0.0
         self._began: float | None = None  # of the step in progress
         self._samples: float | None = None
         self._waited: float | None = None
         self._used = (0.0, 0.0, 0)
+        self._compiled: list[int] = []  # steps, not yet sent
+        self._graphs = 0
 
     def add_samples(self, count: float) -> None:
         """The step in progress trains on this many more samples, on this process."""
@@ -75,6 +77,11 @@ class Loop:
     def add_wait(self, seconds: float) -> None:
         """The step in progress has waited this much longer for its data."""
         self._waited = (self._waited or 0.0) + seconds
+
+    def note_compilation(self) -> None:
+        """The step in progress has compiled something."""
+        if self.step and self.step + 1 not in self._compiled:
+            self._compiled.append(self.step + 1)
 
     def claim(self, framework: Framework) -> bool:
         """Whether the steps are this framework's. Ask before numbering a loss or ending a step."""
@@ -89,7 +96,7 @@ class Loop:
     def restart(self) -> None:
         """Forget the steps so far, which have turned out not to be those of training."""
         if self.step:
-            self.step, self._began, self._unsent = 0, None, []
+            self.step, self._began, self._unsent, self._compiled = 0, None, [], []
             self._send({"is": "restart"})
 
     def end_step(self, count: int = 1) -> None:
@@ -105,6 +112,9 @@ class Loop:
             self.framework.wait_for_device()
         now = clock_gettime(CLOCK_MONOTONIC)
         seconds = None if self._began is None else now - self._began
+        if seconds is None or seconds > _SHORTEST_COMPILATION:
+            before, self._graphs = self._graphs, compiled_graphs()
+            self._compiled += [self.step] * (self._graphs > before)
         if count == 1:
             self._unsent.append((now, seconds, self._samples, self._waited))
         else:
@@ -153,9 +163,9 @@ class Loop:
         for order in orders:
             self._until = order["until"]
             self._is_timed = bool(order.get("timed"))
-            if order.get("steady") and not self._is_steadied:
-                self._is_steadied = True
-                _steady_heap()
+            for name in order.get("heap", ()):
+                if name in self._heap_controls:
+                    self._heap_controls.pop(name)()
         return None
 
     def _send_steps(self, has_waited: bool, **more: Any) -> None:
@@ -163,6 +173,8 @@ class Loop:
         steps, self._unsent = self._unsent, []
         losses = self.framework.take_losses(has_waited)
         is_asynchronous = self.framework.is_asynchronous()
+        if self._compiled:
+            more["compiled"], self._compiled = self._compiled, []
         self._send(
             {
                 "is": "steps",
@@ -236,6 +248,12 @@ def _is_from_signal_handler(error: Exception) -> bool:
     return False
 
 
+def compiled_graphs() -> int:
+    """That Dynamo has made in this process."""
+    counters = getattr(sys.modules.get("torch._dynamo.utils"), "counters", {})
+    return int(counters.get("stats", {}).get("unique_graphs", 0))
+
+
 def _number(variable: str) -> int | None:
     text = os.environ.get(variable, "")
     return int(text) if text.isdecimal() else None
@@ -251,13 +269,6 @@ def _thread_usage() -> tuple[float, float, int]:
     except OSError:
         queued = 0.0
     return thread_time(), queued, resource.getrusage(resource.RUSAGE_THREAD).ru_nvcsw
-
-
-def _steady_heap() -> None:
-    import ctypes
-
-    for setting, value in _HEAP_SETTINGS.items():
-        ctypes.CDLL(None).mallopt(setting, value)
 
 
 atexit.register(guarded(loop._at_exit))

@@ -39,8 +39,9 @@ _ROUNDS_AFTER_FAILING = 3
 _ROUNDS_PER_SHARE = 5  # that a case's share of the budget holds, beside its running on
 # The share of a case's budget for the round that runs on.
 _RUN_ON_SHARE = 0.5
-# The same for an undecided case, which needs more for its own rounds.
-_UNDECIDED_RUN_ON_SHARE = 0.25
+# The same for an undecided case, which needs more for its own rounds, and for turns by hooks, whose
+# rounds are short.
+_SMALL_RUN_ON_SHARE = 0.25
 _SHORTEST_RUN_ON = 1.5  # times an ordinary round; less would show few new steps
 _MAX_NOTES = 5  # on cases that ran on
 
@@ -110,13 +111,13 @@ class BudgetScheduler(Scheduler[CaseComparison]):
             for task in self.open
             if needs[task].run_on and task not in under_way and self._shortest_run_on(task) <= left
         ]
-        reserved = sum(self._run_on_share(task, _UNDECIDED_RUN_ON_SHARE) for task in waiting)
+        reserved = sum(self._run_on_share(task, _SMALL_RUN_ON_SHARE) for task in waiting)
         due = []
         for task in tasks:
             fits = needs[task].undecided and self.cost(task) <= left - reserved
             can_run_on = needs[task].run_on and self._shortest_run_on(task) <= left
             if can_run_on and (not fits or self._has_had_its_part(task)):
-                share = _UNDECIDED_RUN_ON_SHARE if needs[task].undecided else _RUN_ON_SHARE
+                share = _run_on_part(task, needs[task].undecided)
                 seconds = min(self._run_on_share(task, share), left / max(len(waiting), 1))
                 self._run_on_seconds[task] = max(seconds, self._shortest_run_on(task))
             if fits or can_run_on:
@@ -139,7 +140,7 @@ class BudgetScheduler(Scheduler[CaseComparison]):
             return RoundRequest(seed, announce, run_on_seconds)
         if self._needs[task].rounds or self._needs[task].urgent:
             self._budget.expect(self.seconds + self.cost(task))
-        own_part = (1 - _UNDECIDED_RUN_ON_SHARE) * self._case_budget
+        own_part = (1 - _SMALL_RUN_ON_SHARE) * self._case_budget
         return RoundRequest(seed, announce, seconds=own_part / _ROUNDS_PER_SHARE or None)
 
     def review(self, task: CaseComparison, round: Round) -> None:
@@ -271,7 +272,7 @@ class BudgetScheduler(Scheduler[CaseComparison]):
         return max(share * self._case_budget, self._shortest_run_on(task))
 
     def _has_had_its_part(self, task: CaseComparison) -> bool:
-        own_part = (1 - _UNDECIDED_RUN_ON_SHARE) * self._case_budget
+        own_part = (1 - _SMALL_RUN_ON_SHARE) * self._case_budget
         return task.seconds + self.cost(task) > own_part
 
     # What the user is told.
@@ -403,13 +404,18 @@ def _samples(task: CaseComparison) -> int:
     return sum(round.schedule == "turns" or not in_turns for round in rounds)
 
 
+def _run_on_part(task: CaseComparison, is_undecided: bool) -> float:
+    plan = task.interleaving.plan
+    return _SMALL_RUN_ON_SHARE if is_undecided or (plan and plan.by_hooks) else _RUN_ON_SHARE
+
+
 def _with_time_to_run_on(result: Result, task: CaseComparison) -> Result:
     """Under a larger budget, a round that ran on until its time was up would take longer too."""
     ran_on = next((round for round in task.rounds if round.ran_on), None)
     if not (result.seconds_to_settle and ran_on and any(run.stop for run in ran_on.runs)):
         return result
     own_rounds = task.seconds - ran_on.seconds + result.seconds_to_settle
-    whole = own_rounds / (1 - (_RUN_ON_SHARE if task.measure_to else _UNDECIDED_RUN_ON_SHARE))
+    whole = own_rounds / (1 - _run_on_part(task, is_undecided=not task.measure_to))
     return replace(result, seconds_to_settle=max(result.seconds_to_settle, whole - task.seconds))
 
 

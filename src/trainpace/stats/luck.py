@@ -29,7 +29,7 @@ _LARGEST_GAP = 0.185
 # A neighbour on the same core doubles the time of an ordinary launch.
 _LARGEST_GAP_OF_LAUNCHES = math.log(2.2)
 _GAP_DEVIATIONS = 3.0  # of stored rounds, which luck is taken to reach too
-_USUAL_LUCK = 0.0035  # its standard deviation in a round in turns, where none are stored
+_USUAL_LUCK = 0.006  # its standard deviation in a round in turns, where none are stored
 _USUAL_LUCK_DOF = 6  # the weight of that against stored rounds
 
 

@@ -29,6 +29,8 @@ _TRIAL_SECONDS = 2.0
 _NOISY = 0.03  # the upper quartile of how far the sides' ratio in a turn is from its median
 _LARGE_CHANGE = 1.35
 _SHARED_TURN_SECONDS = 0.2  # for each side; for a moment at its end, one of them runs alone
+_ONE_OFF_COMPILATIONS = 2  # any more recur, and are a part of the speed
+_ALIKE = 2.0  # the most by which the sides' times for one differ
 _OTHER_WORK = 0.03  # of the turns' time
 
 
@@ -55,6 +57,7 @@ class TimedSide:
     data_time: Series | None
     is_asynchronous: bool
     opening: Run | None  # its first, unpaused steps
+    compiled: frozenset[int] = frozenset()  # the updates in which it compiled something
 
 
 def decide_sharing(plan: TurnPlan, turns: Sequence[Sequence[Turn]]) -> TurnPlan:
@@ -96,6 +99,8 @@ def timed_runs(
         )
         for side in sides
     ]
+    for step in _compiling_steps(sides)[:_ONE_OFF_COMPILATIONS]:
+        sides = _without_step(sides, step)
     times = [_step_times(side, plan) for side in sides]
     start = max(_steady_from(time) for time in times)
     runs = tuple(
@@ -103,6 +108,37 @@ def timed_runs(
         for side, time in zip(sides, times, strict=True)
     )
     return runs, tuple(step_breakdown(side.turns, side.scale) for side in sides)
+
+
+def _compiling_steps(sides: Sequence[TimedSide]) -> list[int]:
+    """Those in which all sides compiled something, and took about as long, as for a first
+    evaluation. That is a part of starting up, and in a few seconds of steps it would dilute any
+    change."""
+    costs = [
+        {
+            side.scale.step_at(update + side.scale.updates - 1): side.seconds[update - 1]
+            for update in side.compiled
+            if side.turns[0].after < update <= side.turns[-1].last
+        }
+        for side in sides
+    ]
+    return [
+        step
+        for step in sorted(set(costs[0]).intersection(*costs))
+        if max(cost[step] for cost in costs) <= _ALIKE * min(cost[step] for cost in costs)
+    ]
+
+
+def _without_step(sides: Sequence[TimedSide], step: int) -> list[TimedSide]:
+    """Its turn then counts at the mean of the usual steps."""
+    kept = []
+    for side in sides:
+        last = side.scale.updates_for(step)
+        seconds = side.seconds.copy()
+        seconds[last - side.scale.updates : last] = np.nan
+        turns = [turn for turn in side.turns if not turn.after < last <= turn.last]
+        kept.append(replace(side, turns=turns, seconds=seconds))
+    return kept if all(side.turns for side in kept) else list(sides)
 
 
 def _step_times(side: TimedSide, plan: TurnPlan) -> Series:
