@@ -44,6 +44,14 @@ def test_lines_that_fall_behind_while_a_device_queues_its_steps_are_no_other_sca
     assert fit_scale(ends, log, False) == StepScale(updates=2, is_logged=True)
 
 
+@pytest.mark.parametrize(("lag", "steps"), [(1, 1), (0, 2)])
+def test_lines_that_catch_up_with_its_queue_are_none_either_but_a_faster_count_is(lag, steps):
+    updates, ends = np.arange(5, 126, 5), 0.03 * np.arange(1, 127)
+    numbers = steps * updates - lag * np.minimum(updates - 1, (125 - updates) // 3)
+    log = PrintedSteps(numbers * 1.0, ends[updates - 1] + 0.001, True)
+    assert fit_scale(ends, log, False, True) == StepScale(steps=steps, is_logged=True)
+
+
 def test_a_resumed_count_is_kept():
     after = np.arange(1, UPDATES, 10)
     assert fit(after + 5000, after) == StepScale(offset=5000, is_logged=True)

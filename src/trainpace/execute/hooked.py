@@ -174,8 +174,12 @@ def fit_scale(
     ratio = float(np.median(rises[runs > 0] / runs[runs > 0]))
     slack = 1 + _LATE_LINE * (len(ends) - 1) / max(ends[-1] - ends[0], _LATE_LINE)
     queued = _QUEUED_UPDATES if is_asynchronous else 0
+    # A device's queue fills and empties, which tilts the slope of a short log either way.
+    is_only_queued = (
+        is_asynchronous and -slack < min(updates - steps) <= max(updates - steps) <= queued
+    )
     if abs(ratio - 1) <= _WHOLE_RATIO or (
-        log.are_numbered and -slack - queued < rise - run < slack
+        log.are_numbered and (is_only_queued or -slack - queued < rise - run < slack)
     ):
         ratio = 1.0
     if ratio != 1 and not log.are_numbered:
