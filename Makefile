@@ -3,6 +3,8 @@ TORCH ?= torch==2.13.0
 PADDLE ?= paddlepaddle==3.3.*
 VENV := .venv
 BIN := $(VENV)/bin
+# pip compiles one file at a time, and the packages' own tests too. A few files are no valid Python.
+COMPILE_PACKAGES := $(BIN)/python -W ignore -m compileall -qq -j 0 -x '/tests?/' $(VENV)/lib || true
 PACED := tests/execute tests/turns
 
 .PHONY: demo test test-quick lint tools
@@ -39,11 +41,13 @@ $(VENV)/.quick: pyproject.toml | $(VENV)/pyvenv.cfg
 	touch $@
 
 $(VENV)/.product: pyproject.toml | $(VENV)/pyvenv.cfg
-	$(BIN)/pip install --quiet '$(TORCH)' --editable .
+	$(BIN)/pip install --quiet --no-compile '$(TORCH)' --editable .
+	$(COMPILE_PACKAGES)
 	touch $@
 
 $(VENV)/.tools: $(VENV)/.product
-	$(BIN)/pip install --quiet --editable '.[dev]'
+	$(BIN)/pip install --quiet --no-compile --editable '.[dev]'
+	$(COMPILE_PACKAGES)
 	touch $@
 
 # The rival framework has an environment of its own, as it would in a suite.
