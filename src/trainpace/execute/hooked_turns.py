@@ -176,7 +176,7 @@ class HookedRound:
         controls = self._controls(plan.steadying)
         for job, scale in zip(self._jobs, plan.scales, strict=True):
             side = self._start(replace(job, scale=scale), controls.env, keeps_sampling=False)
-            side.heap = ("keep",) if controls.steadies_heap else ()
+            side.heap = controls.heap_order
             side.allow(scale.updates_for(plan.first_step))
             if not plan.start_together:
                 wait_for([side])
@@ -212,7 +212,7 @@ class HookedRound:
         first = max(side.step for side in sides) + _AFTER_STEADYING * plan.record_steps
         for side in sides:
             controls.pin(side.job.processes.members())
-            side.heap = ("keep",) if controls.steadies_heap else ()
+            side.heap = controls.heap_order
             side.take_turn(min(first, plan.last_step), is_timed=False)
         members = [(process, process.restarts) for side in sides for process in side.trainers]
         self._begin_turns(plan, controls)
@@ -243,8 +243,8 @@ class HookedRound:
     def _begin_turns(self, plan: TurnPlan, controls: NoiseControls) -> None:
         """On a shared CPU, a launch's luck is most of the noise that is left."""
         for side in self._sides:
-            if plan.shares_cpu and controls.steadies_heap:
-                side.heap = ("keep", "huge")
+            if plan.shares_cpu and controls.heap_order:
+                side.heap = (*controls.heap_order, "huge")
                 side.take_turn(min(side.step + plan.record_steps, plan.last_step), is_timed=False)
             side.forget_turns()
 
@@ -290,7 +290,7 @@ class HookedRound:
                 raise Trouble(f"{side.name} failed under turns ({runs[side].cause})")
         steadying = controls.description
         if plan.shares_cpu:
-            steadying += (_HUGE_PAGES, _SHARED_CPU) if controls.steadies_heap else (_SHARED_CPU,)
+            steadying += (_HUGE_PAGES, _SHARED_CPU) if controls.heap_order else (_SHARED_CPU,)
         timed = [
             TimedSide(
                 replace(runs[side], schedule="turns", steadying=steadying),

@@ -51,8 +51,9 @@ class NoiseControls:
         self.description = tuple(done)
 
     @property
-    def steadies_heap(self) -> bool:
-        return bool(self.heap_env)
+    def heap_order(self) -> tuple[str, ...]:
+        """What hooks are asked for in place of `heap_env`."""
+        return ("keep",) if self.heap_env else ()
 
     def pin(self, members: Iterable[psutil.Process]) -> None:
         """Done after start-up, so that libraries size their thread pools as they always do."""

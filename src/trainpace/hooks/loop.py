@@ -113,7 +113,7 @@ class Loop:
         now = clock_gettime(CLOCK_MONOTONIC)
         seconds = None if self._began is None else now - self._began
         if seconds is None or seconds > _SHORTEST_COMPILATION:
-            before, self._graphs = self._graphs, compiled_graphs()
+            before, self._graphs = self._graphs, dynamo_counters("stats").get("unique_graphs", 0)
             self._compiled += [self.step] * (self._graphs > before)
         if count == 1:
             self._unsent.append((now, seconds, self._samples, self._waited))
@@ -248,10 +248,9 @@ def _is_from_signal_handler(error: Exception) -> bool:
     return False
 
 
-def compiled_graphs() -> int:
-    """That Dynamo has made in this process."""
-    counters = getattr(sys.modules.get("torch._dynamo.utils"), "counters", {})
-    return int(counters.get("stats", {}).get("unique_graphs", 0))
+def dynamo_counters(group: str) -> dict[str, int]:
+    """Empty until the job has imported Dynamo."""
+    return getattr(sys.modules.get("torch._dynamo.utils"), "counters", {}).get(group) or {}
 
 
 def _number(variable: str) -> int | None:

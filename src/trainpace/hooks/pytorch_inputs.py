@@ -7,12 +7,11 @@ put back while each outermost call runs.
 
 from __future__ import annotations
 
-import sys
 import threading
 import weakref
 from typing import Any
 
-from .loop import loop
+from .loop import dynamo_counters, loop
 from .pytorch_wrapping import Wrapper
 
 _WATCHED = frozenset((2, 3, 4, 16, 64, 256, 1024, 4096))  # the first shows whether there is need
@@ -133,5 +132,4 @@ class Inputs:
 
 def _has_compiled() -> bool:
     """Compiled code may have a guard on `Module.__call__`, and would then be compiled anew."""
-    counters = getattr(sys.modules.get("torch._dynamo.utils"), "counters", {})
-    return bool(counters.get("frames") or counters.get("stats"))
+    return bool(dynamo_counters("frames") or dynamo_counters("stats"))

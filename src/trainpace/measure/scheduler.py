@@ -76,6 +76,7 @@ class BudgetScheduler(Scheduler[CaseComparison]):
         self._policy = Policy(alpha, options.tolerance, rival, rule_out=options.rule_out)
         self._options, self._budget = options, Budget(options, pairs)
         self._case_budget = self._budget.target / max(len(matchups), 1)
+        self._own_part = (1 - _SMALL_RUN_ON_SHARE) * self._case_budget  # beside its running on
         chance = random.Random(options.seed)
         self._first_seed = chance.randrange(1, 2**31 - 3 * MAX_ROUNDS)
         comparisons = [
@@ -140,8 +141,7 @@ class BudgetScheduler(Scheduler[CaseComparison]):
             return RoundRequest(seed, announce, run_on_seconds)
         if self._needs[task].rounds or self._needs[task].urgent:
             self._budget.expect(self.seconds + self.cost(task))
-        own_part = (1 - _SMALL_RUN_ON_SHARE) * self._case_budget
-        return RoundRequest(seed, announce, seconds=own_part / _ROUNDS_PER_SHARE or None)
+        return RoundRequest(seed, announce, seconds=self._own_part / _ROUNDS_PER_SHARE or None)
 
     def review(self, task: CaseComparison, round: Round) -> None:
         super().review(task, round)
@@ -272,8 +272,7 @@ class BudgetScheduler(Scheduler[CaseComparison]):
         return max(share * self._case_budget, self._shortest_run_on(task))
 
     def _has_had_its_part(self, task: CaseComparison) -> bool:
-        own_part = (1 - _SMALL_RUN_ON_SHARE) * self._case_budget
-        return task.seconds + self.cost(task) > own_part
+        return task.seconds + self.cost(task) > self._own_part
 
     # What the user is told.
 
