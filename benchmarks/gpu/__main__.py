@@ -1,4 +1,4 @@
-"""Checks NVML, memory, hooks and turns on a real GPU, and prints each figure with pass or fail.
+"""Checks NVML, memory, hooks, turns and profiles on a real GPU, with pass or fail for each figure.
 
     python benchmarks/gpu
 
@@ -18,7 +18,15 @@ from collections.abc import Callable
 from pathlib import Path
 
 from trainpace.execute.gpu import Gpus
-from trainpace.model.metric import GPU_MEMORY, HOST_MEMORY, LOSS, MEMORY, OBJECTIVE, STEP_TIME
+from trainpace.model.metric import (
+    GPU_MEMORY,
+    HOST_MEMORY,
+    LOSS,
+    MEMORY,
+    MEMORY_GROWTH,
+    OBJECTIVE,
+    STEP_TIME,
+)
 from trainpace.model.run import Run, Series
 from trainpace.store.database import Location
 from trainpace.store.store import Store
@@ -32,6 +40,7 @@ MEMORY_MARGIN = 0.05
 LOSS_MARGIN = 1e-6  # the job prints eight decimals
 CLOCK_MARGIN = 0.2  # between trainpace's step time and the job's own, which has more of the warm-up
 CHANGE_MARGIN = 0.03
+CAUSE_MARGIN = 0.3
 SAMPLED = "--host-ms 30"  # so that the job lasts long enough for its memory to be sampled
 
 Outcome = tuple[bool, str]  # whether a check passed, and its figures
@@ -80,16 +89,18 @@ def watched(arguments: str = "") -> tuple[Run, dict]:
         return stored.run, json.loads(Path(folder, "facts").read_text())
 
 
-def compared(base: str, head: str, budget: str) -> dict:
-    """The result for the speed."""
+@functools.cache
+def compared(base: str, head: str, budget: str, flags: str = "", metric: str = STEP_TIME) -> dict:
+    """The result for that metric."""
     commands = [job(f"--large --steps 100000 {arguments}") for arguments in (base, head)]
     arguments = ["--command", commands[0], "--command", commands[1], "--budget", budget]
     with tempfile.TemporaryDirectory() as folder:
-        results = json.loads(execute(trainpace("compare", *arguments), folder, (0, 1)))["results"]
-    speed = next((r for r in results if r["speed"] and r["change"] is not None), None)
-    if speed is None:
-        raise Unmeasured(f"{results[0]['verdict']}: {results[0]['cause']}")
-    return speed
+        command = trainpace("compare", *arguments, *flags.split())
+        results = json.loads(execute(command, folder, (0, 1)))["results"]
+    result = next((r for r in results if r["metric"] == metric and r["head"] is not None), None)
+    if result is None:
+        raise Unmeasured(f"no {metric}; {results[0]['verdict']}: {results[0]['cause']}")
+    return result
 
 
 def series(run: Run, metric: str) -> Series:
@@ -121,7 +132,7 @@ def allocator_peak() -> Outcome:
     return math.isclose(ours, theirs, rel_tol=MEMORY_MARGIN), figures
 
 
-def memory_growth(metric: str) -> Outcome:
+def known_ballast(metric: str) -> Outcome:
     light, heavy = watched(SAMPLED)[0], watched(f"{SAMPLED} --ballast {BALLAST_MIB}")[0]
     growth = series(heavy, metric).value - series(light, metric).value
     figures = f"{metric} grew by {growth:.0f} MiB for a tensor of {BALLAST_MIB} MiB"
@@ -202,7 +213,7 @@ def in_turns(speed: dict) -> Outcome:
 
 
 def identical_code(budget: str) -> Outcome:
-    speed = compared("--layers 20", "--layers=20", budget)
+    speed = compared("--layers 20", "--layers=20", budget, "--explain")
     took_turns, figures = in_turns(speed)
     is_quiet = speed["verdict"] in ("unchanged", "inconclusive")
     return took_turns and is_quiet and abs(speed["change"]) <= CHANGE_MARGIN, figures
@@ -226,6 +237,42 @@ def added_item(budget: str) -> Outcome:
     return took_turns and is_right, f"{figures}; {truth:+.1%} without trainpace"
 
 
+# Profiles and counts.
+
+
+def exact_counts() -> Outcome:
+    """Each layer's product is made once forwards and twice backwards, but the first's only once."""
+    (quiet, facts), reading = watched(SAMPLED), watched("--print")[0]
+    flops, truth = series(quiet, "flops").value, (3 * facts["layers"] - 1) * facts["layer_flops"]
+    syncs = [series(run, "host_syncs").value for run in (quiet, reading)]
+    figures = f"{flops:.0f} flops of {truth}; host_syncs without and with a read {syncs}"
+    return flops == truth and syncs == [0, 1], figures
+
+
+def named_operator(budget: str) -> Outcome:
+    """Its time must be the device's, since the host only queues it."""
+    speed = compared("--layers 4", "--layers 4 --sort", budget)
+    sorts = [c for c in speed["why"][:3] if c["kind"] == "operator" and "sort" in c["name"]]
+    if not sorts:
+        raise Unmeasured(f"{[cause['name'] for cause in speed['why']]}; {speed['why_note']}")
+    ours, truth = sorts[0]["head"] - sorts[0]["base"], speed["head"] - speed["base"]
+    figures = f"{sorts[0]['name']} at {sorts[0]['where']}: {ours * 1e3:.2f} of {truth * 1e3:.2f} ms"
+    return math.isclose(ours, truth, rel_tol=CAUSE_MARGIN), figures
+
+
+def no_cause(budget: str) -> Outcome:
+    speed = compared("--layers 20", "--layers=20", budget, "--explain")
+    figures = f"{len(speed['why'])} causes; {speed['why_note']}"
+    return speed["why_note"] == "no cause stands out", figures
+
+
+def named_leak() -> Outcome:
+    growth = compared(SAMPLED, f"{SAMPLED} --leak 1", "2m", "--steps 200", MEMORY_GROWTH)
+    line = growth["why"][0]["code"] if growth["why"] else growth["why_note"]
+    is_right = math.isclose(growth["head"], 1, rel_tol=CAUSE_MARGIN) and "leaked" in (line or "")
+    return is_right, f"{growth['verdict']}, {growth['head']:.2f} MiB per step: {line}"
+
+
 def checks(on_gpu: bool, budget: str) -> list[tuple[str, bool, Callable[[], Outcome]]]:
     """Each one's title, whether it needs a GPU, and itself."""
     memory = GPU_MEMORY if on_gpu else HOST_MEMORY
@@ -233,7 +280,7 @@ def checks(on_gpu: bool, budget: str) -> list[tuple[str, bool, Callable[[], Outc
         ("NVML: the device", True, devices),
         ("NVML: memory by process", True, memory_by_process),
         ("memory: the allocator's peak", True, allocator_peak),
-        ("memory: a known growth", False, lambda: memory_growth(memory)),
+        ("memory: a known tensor", False, lambda: known_ballast(memory)),
         ("hooks: steps of a silent job", False, lambda: counted(SAMPLED)),
         ("hooks: its losses", False, silent_loss),
         ("hooks: the printed loss", False, printed_loss),
@@ -246,6 +293,10 @@ def checks(on_gpu: bool, budget: str) -> list[tuple[str, bool, Callable[[], Outc
         ("turns: identical code", False, lambda: identical_code(budget)),
         ("turns: 10% more work", False, lambda: more_work(budget)),
         ("turns: an added .item()", True, lambda: added_item(budget)),
+        ("profiles: exact counts", False, exact_counts),
+        ("profiles: an added operator", False, lambda: named_operator(budget)),
+        ("profiles: identical code", False, lambda: no_cause(budget)),
+        ("profiles: a leak of 1 MiB per step", False, named_leak),
     ]
 
 

@@ -28,6 +28,8 @@ parser.add_argument("--host-ms", type=float, default=0, help="of the host's own 
 parser.add_argument("--item", action="store_true", help="read the loss in each step")
 parser.add_argument("--print", action="store_true", help="print the loss in each step")
 parser.add_argument("--probe", action="store_true", help="report each step to trainpace.probe")
+parser.add_argument("--sort", action="store_true", help="sort the inputs in each step")
+parser.add_argument("--leak", type=int, default=0, help="MiB to keep in each step")
 parser.add_argument("--forbid-syncs", action="store_true")
 asked = parser.parse_args()
 
@@ -43,6 +45,7 @@ scaler = torch.amp.GradScaler(device.type, enabled=asked.way == "amp")
 inputs, targets = (torch.randn(batch, width, device=device) for _ in range(2))
 ballast = torch.ones(asked.ballast << 20, dtype=torch.uint8, device=device)
 facts = {"device": torch.cuda.get_device_name() if on_gpu else None, "skipped": 0}
+facts |= {"layers": asked.layers, "layer_flops": 2 * batch * width * width}
 
 
 def plain_step():
@@ -106,7 +109,7 @@ if asked.way == "compiled":
 elif asked.way == "graph":
     step = captured_step()
 
-losses = []
+losses, leaked = [], []
 for number in range(1, asked.steps + 1):
     if number == WARM_UP + 1:
         wait_for_device()
@@ -125,6 +128,10 @@ for number in range(1, asked.steps + 1):
     losses.append(step())
     if is_blocked:
         facts["ran_ahead"] = not unblocked.query()
+    if asked.sort:
+        inputs.sort()
+    if asked.leak:
+        leaked.append(torch.ones(asked.leak << 20, dtype=torch.uint8, device=device))
     if asked.probe:
         probe.step()
     if asked.print:

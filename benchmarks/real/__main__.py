@@ -1,6 +1,6 @@
 """Verdicts and times of real comparisons, in this tree and in the last release.
 
-    python benchmarks/real regressions        # also small, identical, kinds and cost
+    python benchmarks/real regressions        # also small, identical, kinds, causes, quiet, cost
     python benchmarks/real report build/real.jsonl
 
 Each comparison is `trainpace compare` with default flags, in a fresh repository with a fresh store.
@@ -16,6 +16,7 @@ import tempfile
 from pathlib import Path
 
 import hook_cost
+import peers
 import plans
 import tables
 from installations import ROOT, Version, framework_python, regression_environments
@@ -29,9 +30,11 @@ COMMANDS = {
     "small": "identical code and 4%% more work, on a script that prints every step",
     "identical": "false alarms on identical code, half of them beside a busy neighbour",
     "kinds": "10%% made of different things, and a quarter more work on one of two ranks",
+    "causes": "the rank of each true cause, here and in plain diffs of py-spy and torch.profiler",
+    "quiet": "causes that --explain names on identical code, and counts that differ",
     "cost": "the hook's share of a PyTorch step of 20 ms",
 }
-REPEATS = {"regressions": 1, "small": 4, "identical": 5, "kinds": 3}
+REPEATS = {"regressions": 1, "small": 4, "identical": 5, "kinds": 3, "causes": 1, "quiet": 3}
 
 
 def command_line() -> argparse.ArgumentParser:
@@ -64,7 +67,7 @@ def add_comparing_flags(command: argparse.ArgumentParser, name: str) -> None:
     add("--tree-flags", default="", help="for this tree alone, as in --tree-flags=--no-hooks")
     add("--cap", type=float, metavar="SECONDS", help="after which a comparison has no answer")
     add("--again", action="store_true", help="repeat what was measured with other source or a cap")
-    if name == "regressions":
+    if name in ("regressions", "causes"):
         add("--environments", type=Path, default=CACHE / "regressions", metavar="FOLDER")
 
 
@@ -97,10 +100,13 @@ def measure(asked: argparse.Namespace, results: Results, scratch: Path) -> None:
                 continue
             flags = shlex.split(asked.flags)
             flags += shlex.split(asked.tree_flags) if version.name == TREE else []
+            environments = None
             if trial.has_environments:
-                base, head = regression_environments(python, asked.environments, trial.case)
-                flags += ["--base-env", base, "--head-env", head]
-            outcome = compare(trial, version, python, flags, asked.cap)
+                environments = regression_environments(python, asked.environments, trial.case)
+                flags += ["--base-env", environments[0], "--head-env", environments[1]]
+            outcome = compare(trial, version, python, [*flags, *trial.flags], asked.cap)
+            if trial.cause and outcome["report"]:
+                outcome["peers"] = peers.ranks(trial, python, environments, outcome["report"])
             record = results.add(identity | {"source": version.source} | outcome)
             print(f"{trial.case}, {version.name}: {tables.in_brief(record)}", file=sys.stderr)
 

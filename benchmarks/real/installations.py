@@ -15,7 +15,7 @@ HERE = Path(__file__).resolve().parent
 ROOT = HERE.parents[1]
 FRAMEWORKS = (
     *("torch==2.13.0", "transformers", "accelerate", "datasets", "lightning"),
-    *("keras", "jax", "tensorboard"),
+    *("keras", "jax", "tensorboard", "py-spy"),
 )
 
 

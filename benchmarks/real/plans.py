@@ -31,6 +31,8 @@ class Trial:
     repeat: int = 0
     has_environments: bool = False  # its sides differ in their packages
     has_neighbour: bool = False
+    flags: tuple[str, ...] = ()
+    cause: str | None = None  # a regular expression that its true cause matches
 
 
 def listed(folder: str) -> list[dict]:
@@ -70,7 +72,25 @@ def kinds(repeats: int) -> Iterator[Trial]:
     return _repeated(trials, repeats)
 
 
-PLANS = {plan.__name__: plan for plan in (regressions, small, identical, kinds)}
+def causes(repeats: int) -> Iterator[Trial]:
+    known = true_causes()
+    return (replace(t, cause=known[t.case]) for t in regressions(repeats) if t.case in known)
+
+
+def quiet(repeats: int) -> Iterator[Trial]:
+    """A small budget, since the verdict is not what is asked."""
+    same = {"NOTES.md": "The code is as it was.\n"}
+    flags = ("--explain", "--budget", "20s")
+    trials = [replace(_stock(case), edits=same, flags=flags) for case in listed("stock")]
+    return _repeated(trials, repeats)
+
+
+def true_causes() -> dict[str, str]:
+    cases = (*listed("stock"), *listed("regressions"))
+    return {case["script"]: case["cause"] for case in cases if "cause" in case}
+
+
+PLANS = {plan.__name__: plan for plan in (regressions, small, identical, kinds, causes, quiet)}
 
 
 def _repeated(trials: list[Trial], repeats: int) -> Iterator[Trial]:

@@ -1,6 +1,7 @@
 """Results as Markdown tables, each with the targets that it met or missed."""
 
 import math
+import re
 import statistics
 from collections.abc import Iterable, Iterator, Sequence
 
@@ -14,6 +15,7 @@ LARGE_SLOWDOWN, ROUNDS_FOR_LARGE = 0.25, 2
 SHARE_OF_RELEASE_TIME = 0.5
 IDENTICAL_COMPARISONS, MOST_FALSE_ALARMS = 60, 1
 KIND_SLOWDOWN, KIND_MARGIN = 0.10, 0.02
+FIRST_CAUSES, MOST_ROUNDS_TO_EXPLAIN, QUIET_REPORTS = 3, 2, 20
 HOOK_SHARE, STEP_SECONDS = 0.005, 0.02
 
 Records = Sequence[dict]
@@ -25,6 +27,8 @@ def report(records: Records) -> str:
         "small": _small,
         "identical": _identical,
         "kinds": _kinds,
+        "causes": _causes,
+        "quiet": _quiet,
         "cost": _cost,
     }
     groups: dict[tuple[str, str, str], list[dict]] = {}
@@ -191,6 +195,49 @@ def _kinds(records: Records) -> Iterator[str]:
         title = f"One slow rank of two that {launcher} starts is caught under turns"
         targets.append((title, caught == len(ours), bool(ours), f"{caught} of {len(ours)}"))
     yield _targets(*targets)
+
+
+def _causes(records: Records) -> Iterator[str]:
+    known, rows, missed, shares = plans.true_causes(), [], [], []
+    for record in records:
+        why, peers = _caught(record).get("why", []), record.get("peers", {})
+        texts = (f"{cause['name']} {cause['where']}" for cause in why)
+        rank = next(
+            (n for n, t in enumerate(texts, 1) if re.search(known[record["case"]], t)), None
+        )
+        missed += [record["case"]] * (rank is None or rank > FIRST_CAUSES)
+        if report := record["report"]:
+            rounds = _caught(record).get("rounds") or 1
+            shares.append((report["profiling_seconds"] or 0) / (report["seconds"] / rounds))
+        first = f"`{why[0]['name']}`, {why[0]['where']}" if why else ""
+        ranks = [rank, *map(peers.get, ("py-spy, own", "py-spy, total", "torch.profiler"))]
+        cost = f"{shares[-1]:.1f}" if report else ""
+        rows.append([record["case"], first, *(str(each or "–") for each in ranks), cost])
+    titles = ["trainpace", "py-spy, own time", "py-spy, total time", "torch.profiler"]
+    yield _table(["case", "first cause", *titles, "rounds' time"], rows)
+    is_whole, most = {r["case"] for r in records} >= known.keys(), max(shares, default=0)
+    yield _targets(
+        (f"The true cause is among the first {FIRST_CAUSES}", not missed, is_whole, _but(missed)),
+        ("It adds at most two rounds", most <= MOST_ROUNDS_TO_EXPLAIN, is_whole, f"{most:.1f}"),
+    )
+
+
+def _quiet(records: Records) -> Iterator[str]:
+    answered = [record for record in records if record["report"]]
+    naming = [r["case"] for r in answered if _speed(r).get("why")]
+    counts = [(r["case"], result) for r in answered for result in _results(r) if result["exact"]]
+    unequal = [case for case, result in counts if result["base"] != result["head"]]
+    is_whole = len(answered) >= QUIET_REPORTS
+    is_rare = len(naming) <= max(len(answered) // QUIET_REPORTS, 1)
+    yield _targets(
+        (
+            "At most 1 report in 20 names a cause",
+            is_rare,
+            is_whole,
+            f"{len(naming)} in {len(answered)}",
+        ),
+        ("All exact counts are equal", not unequal, is_whole, f"{_but(unequal)} of {len(counts)}"),
+    )
 
 
 def _cost(records: Records) -> Iterator[str]:

@@ -36,7 +36,9 @@ def judged_again(rounds, base, head):
 
 def test_the_stored_rounds_alone_give_the_report_again(project):
     executor = ScriptedExecutor(noisy("b"))
-    report = compare_commands(["a", "b"], project.options(pool=executor, accept=["command"]))
+    report = compare_commands(
+        ["a", "b"], project.options(pool=executor, accept=["command"], explain=False)
+    )
     (kept,) = stored(project).reports()
     assert kept.report == report
     assert result(kept.report).accepted

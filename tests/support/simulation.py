@@ -64,7 +64,7 @@ def compare_on(pool, cases, options, sides=("base", "head"), rival=False, stored
     scheduler = BudgetScheduler(matchups, options, rival, baselines_of(case.name for case in cases))
     measure(scheduler, pool, Recorder(lambda item: None, Machine()))
     return Report(
-        tuple(scheduler.results()),
+        tuple(scheduler.with_speedups(scheduler.results())),
         notes=tuple(scheduler.notes()),
         method_notes=tuple(scheduler.method_notes()),
         seconds=scheduler.seconds,

@@ -161,6 +161,24 @@ HOOKS = _option(
     switch("--hooks/--no-hooks", "Time steps from inside the framework, or from the log alone."),
     True,
 )
+EXPLAIN = _option(
+    "explain",
+    bool,
+    switch(
+        "--explain/--no-explain",
+        "Profile whatever the verdict, or never. By default a regression is.",
+    ),
+)
+COUNTS = _option(
+    "counts",
+    bool,
+    switch("--counts/--no-counts", "Count operators, syncs and more, in a launch of their own."),
+    True,
+)
+PROFILES = _flag(
+    "profiles", Path, text("--profiles", "DIR", "Save each side's profile here, for speedscope.")
+)
+EXPLAINING = (EXPLAIN, PROFILES)
 TWO_SIDES = (BUDGET, TOLERANCE, SCHEDULE, STEADY, HOOKS)
 SEED = _option("seed", int, text("--seed", "N", "Repeat the order of launches and each {seed}."))
 STEPS = _option("steps", int, number("--steps", "Stop each launch after this step."))

@@ -36,7 +36,7 @@ class _ExportFormat(StrEnum):
 @takes(
     *(flags.KEYWORDS, flags.ACCEPT, flags.STRICT, flags.MACHINE, flags.VERBOSE, *flags.RESULT),
     *(*flags.PROJECT, *flags.TWO_SIDES, *flags.POOL, flags.BASE_ENV, flags.HEAD_ENV),
-    *(flags.CACHE_DIR, flags.SEED),
+    *(flags.CACHE_DIR, flags.SEED, *flags.EXPLAINING),
     junit=True,
 )
 def check(
@@ -69,7 +69,7 @@ def changes(cli: Invocation, metric: flags.Metric = None, as_of: flags.AsOf = No
 @takes(
     *(flags.KEYWORDS, *flags.TWO_SIDES, *flags.POOL, flags.VERBOSE, *flags.RESULT, *flags.PROJECT),
     *(flags.HEAD_ENV, flags.CACHE_DIR, *flags.LAUNCH_LIMITS, flags.PATTERNS, flags.MACHINE),
-    flags.SEED,
+    *(flags.SEED, *flags.EXPLAINING),
 )
 def bisect(
     cli: Invocation,

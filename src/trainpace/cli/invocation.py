@@ -117,13 +117,16 @@ class Invocation:
 
         self.progress.stop()
         rendering = render(result, self.strict, self.value(flags.VERBOSE))
-        if self.file is None:
-            self._print(rendering, self.format)
-            return
         try:
-            _write(self.file, rendering.text(self.format))
+            if self.file:
+                _write(self.file, rendering.text(self.format))
         finally:
-            self._print(rendering, "terminal")
+            self._print(rendering, "terminal" if self.file else self.format)
+        if folder := self.value(flags.PROFILES):
+            from trainpace.report.causes import save_profiles
+
+            if not save_profiles(getattr(rendering.result, "flames", ()), folder):
+                self.progress.say("no profile was taken, so none is saved; --explain takes one")
 
     def _print(self, rendering: "Rendering", format_name: str) -> None:
         from trainpace.report.terminal import show

@@ -32,7 +32,7 @@ class _Scope(StrEnum):
     *(flags.KEYWORDS, *flags.TWO_SIDES, flags.ACCEPT, flags.STRICT, *flags.POOL, *flags.CLOUD),
     *(flags.VERBOSE, *flags.RESULT, *flags.PROJECT, flags.BASE_ENV, flags.HEAD_ENV),
     *(flags.CACHE_DIR, *flags.LAUNCH_LIMITS, flags.PATTERNS, flags.MACHINE, flags.SEED),
-    flags.RULE_OUT,
+    *(flags.RULE_OUT, *flags.EXPLAINING),
     junit=True,
 )
 def compare(
@@ -64,7 +64,7 @@ def compare(
     raise typer.Exit(report.exit_code(cli.strict))
 
 
-@takes(*_ONE_SIDE, junit=True)
+@takes(*_ONE_SIDE, flags.COUNTS, junit=True)
 def run(
     cli: Invocation, rounds: Annotated[int, number("--rounds", "Launches of each case.")] = 1
 ) -> None:

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 _DASHBOARD = (flags.KEYWORDS, flags.TOLERANCE, flags.MACHINE, *flags.PROJECT)
 
 
-@takes(flags.STRICT, flags.VERBOSE, *flags.RESULT, junit=True)
+@takes(flags.STRICT, flags.VERBOSE, flags.PROFILES, *flags.RESULT, junit=True)
 def report(cli: Invocation, file: flags.ReportFile) -> None:
     """Write a saved report in another format."""
     from trainpace.report.documents import load_report

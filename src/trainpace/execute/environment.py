@@ -24,7 +24,11 @@ _PORTS = range(20000, 29000)
 
 _BOOTSTRAP = Path(__file__).with_name("bootstrap")
 # A git hook that calls trainpace has these pointing at the user's checkout.
-_DROPPED = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "TRAINPACE_TREES", *HOOK_VARIABLES)
+_PROFILE = "TRAINPACE_HOOK_PROFILE"
+_DROPPED = (
+    *("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "TRAINPACE_TREES"),
+    *(*HOOK_VARIABLES, _PROFILE),
+)
 _CACHES = {
     "TORCHINDUCTOR_CACHE_DIR": "inductor",
     "TRITON_CACHE_DIR": "triton",
@@ -80,8 +84,16 @@ def rank_commands(
         env |= _rank_variables(case, node, rank_names) if rank_names else {}
         env |= {name: fill(text, names) for name, text in case.env.items()}
         env |= {f"TRAINPACE_{name.upper()}": value for name, value in launch_names.items()}
-        commands[rank] = command, env | {"TRAINPACE_PROBE": "1"}
+        commands[rank] = command, env | {"TRAINPACE_PROBE": "1"} | _profile_variables(job)
     return commands
+
+
+def _profile_variables(job: Job) -> dict[str, str]:
+    if not (job.profile and job.scale):
+        return {}
+    updates = job.scale.updates_for
+    windows = [[name, updates(after), updates(last)] for name, after, last in job.profile]
+    return {_PROFILE: json.dumps(windows)}
 
 
 def _rank_names(case: Case, node: NodeInfo, rank: int) -> dict[str, str]:

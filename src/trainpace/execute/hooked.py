@@ -44,6 +44,7 @@ class HookedProcess:
         self._samples, self._waits = array("d"), array("d")
         self._loss_updates, self._losses = array("q"), array("d")
         self.compiled: set[int] = set()  # the updates in which it compiled something
+        self._memory = array("d")  # for each message: its update, and the MiB on host and devices
         self.inherited = 0  # updates of the processes that it followed
 
     @property
@@ -67,13 +68,16 @@ class HookedProcess:
                 self._loss_updates.append(self.inherited + update)
                 self._losses.append(loss)
             self.compiled.update(self.inherited + update for update in body.get("compiled", ()))
+            if body["steps"]:
+                sizes = (math.nan if size is None else size for size in body["memory"])
+                self._memory.extend([self.updates, *sizes])
             self.is_asynchronous = body["asynchronous"]
             self.used = ThreadTime(*body["used"]) if "used" in body else None
         elif body["is"] == "restart":
             self.restarts += 1
             self.inherited, self.compiled = 0, set()
             del self.ends[:], self.seconds[:], self._samples[:], self._waits[:]
-            del self._loss_updates[:], self._losses[:]
+            del self._loss_updates[:], self._losses[:], self._memory[:]
         elif body["is"] == "fault":
             self.fault = body["text"]
         elif body["is"] == "end":
@@ -96,6 +100,11 @@ class HookedProcess:
         values = scale.per_step(np.nan_to_num(waits))
         return Series("s", "lower", scale.steps_of(len(waits)), values, "clock", basis="hook")
 
+    def memory(self, scale: StepScale) -> list[tuple[Floats, Floats]]:
+        """Steps and the MiB held after them, on the host and on devices."""
+        updates, *sizes = np.array(self._memory).reshape(-1, 3).T
+        return [(scale.offset + updates * scale.steps / scale.updates, size) for size in sizes]
+
     def loss(self, scale: StepScale) -> Series | None:
         """For each step, the mean over its updates."""
         updates = np.array(self._loss_updates)
@@ -116,8 +125,8 @@ class RankHooks:
         self.processes: list[HookedProcess] = []
 
     def take(self, number: int, body: dict[str, Any]) -> None:
-        if body["is"] != "hello":
-            return self._by_number[number].take(body)
+        if body["is"] != "hello":  # a loader's worker has said none
+            return self._by_number[number].take(body) if number in self._by_number else None
         process = HookedProcess(body)
         ended = [old for old in self.processes if not old.is_open and old.rank == process.rank]
         if ended:
@@ -128,6 +137,9 @@ class RankHooks:
             self.processes.sort(key=lambda process: process.rank)
         self._by_number[number] = process
         return None
+
+    def rank_of(self, number: int) -> int | None:
+        return self._by_number[number].rank if number in self._by_number else None
 
     @property
     def lead(self) -> HookedProcess | None:

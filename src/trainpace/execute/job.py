@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Protocol
 
 from trainpace.model.case import Case
 from trainpace.model.machine import Machine, RunEnvironment
+from trainpace.model.profile import Window
 
 
 class WorkerThreads:
@@ -88,6 +89,7 @@ class Job:
     for_history: bool = False
     seconds: float | None = None  # after which a few steady steps are enough, to keep the budget
     scale: StepScale | None = None  # of its hooks' steps, in place of what its log would show
+    profile: Sequence[Window] = ()  # they need a `scale`, and spoil its timing
 
     @property
     def has_hooks(self) -> bool:

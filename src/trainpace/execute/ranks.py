@@ -23,6 +23,7 @@ from trainpace.execute.job import Job
 from trainpace.execute.logfile import LogFile, log_stem
 from trainpace.execute.outcome import ExitStatus, make_run, until_step
 from trainpace.execute.processes import Exit, NodeSamples, Output
+from trainpace.execute.profiles import ProfileReader
 from trainpace.logs.read import LiveLog, read_log
 from trainpace.model.case import Case
 from trainpace.model.errors import TrainpaceError
@@ -92,6 +93,7 @@ class RankLogs:
         self._by_number = {rank.number: rank for rank in self.ranks}
         self._order = itertools.count(1)
         self._now = now
+        self.profiles = ProfileReader(job.profile, job.scale) if job.profile and job.scale else None
 
     def add_output(self, output: Output, is_read: bool) -> None:
         rank = self._by_number[output.rank]
@@ -109,8 +111,11 @@ class RankLogs:
             rank.last_record_at = output.at
 
     def add_hook_message(self, message: HookMessage) -> None:
-        rank = self._by_number[message.rank]
-        rank.hooks.take(message.process, message.body)
+        hooks, body = self._by_number[message.rank].hooks, message.body
+        if body["is"] != "profile":
+            hooks.take(message.process, body)
+        elif self.profiles:
+            self.profiles.take(hooks.rank_of(message.process) or body.get("rank") or 0, body)
 
     def add_exit(self, event: Exit) -> Rank:
         rank = self._by_number[event.rank]

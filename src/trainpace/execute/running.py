@@ -30,6 +30,7 @@ from trainpace.execute.ranks import Rank, RankLogs, find_culprit, lost_a_peer, m
 from trainpace.execute.steps import JobSteps, StopRule
 from trainpace.model.metric import declaration
 from trainpace.model.run import Run, Stop, Trace
+from trainpace.stats.growth import with_memory_growth
 
 POLL = 0.25  # seconds between two looks at a job; looking more often costs it more
 _FLUSH_EVERY = 1.0  # seconds; redacting a batch of output costs much the same for any size
@@ -130,6 +131,14 @@ class RunningJob:
         run = merge_ranks(job.case, logs, traces, culprit, status, samples, not was_paused)
         if not job.reads_steps:
             run = replace(run, metrics={}, warnings=(), first_step=None, last_step=None)
+        elif scale := self.steps.scale:
+            curves = [curve for process in self.steps.processes for curve in process.memory(scale)]
+            run = with_memory_growth(run, curves)
+        else:
+            run = with_memory_growth(run, [])
+        if logs.profiles:
+            is_asynchronous = any(process.is_asynchronous for process in self.steps.processes)
+            run = replace(run, profile=logs.profiles.profile(is_asynchronous))
         return replace(run, seconds=seconds, seed=job.seed, side=job.side)
 
     def trace(self) -> Trace:

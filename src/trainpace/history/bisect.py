@@ -127,7 +127,9 @@ def _cases_of_both_ends(
 
 
 def _refuse_unknown_metric(metric: str | None, cases: Sequence[Case]) -> None:
-    known = dict.fromkeys([*names.STANDARD, *(name for case in cases for name in case.metrics)])
+    known = dict.fromkeys(
+        [*names.STANDARD, *names.COUNTS, *(name for case in cases for name in case.metrics)]
+    )
     if metric is not None and metric not in (*known, *names.ANY_SPEED):
         raise TrainpaceError(
             f"'{metric}' is neither a standard metric nor one of the suite's. "
@@ -402,10 +404,13 @@ class Trials:
             metric, tolerance = target.at_ends.metric, target.tolerance
             cases = [target.over_its_steps(c) for c in cases if c.name == target.at_ends.case]
         is_crash = target is not None and target.is_crash
-        can_take_turns = metric in (None, *names.SPEEDS, names.DATA_TIME) and not is_crash
+        can_take_turns = (
+            metric in (None, *names.SPEEDS, names.DATA_TIME, *names.COUNTS) and not is_crash
+        )
         options = replace(
             options,
             accept=(),
+            explain=options.explain if purpose == "confirm" else False,
             budget_spent=self._spent,
             # A share of nothing buys the fewest rounds that a verdict needs.
             budget_share=0.0 if is_crash else self._share(purpose, to_go),
@@ -419,7 +424,9 @@ class Trials:
         seconds = report.seconds or 0.0
         if target:
             result = result_for_metric(report.results, target.at_ends.metric)
-            return Trial(purpose, base, head, target.outcome(result), result, seconds)
+            return Trial(
+                purpose, base, head, target.outcome(result), result, seconds, flames=report.flames
+            )
         outcome, result, others = _read_ends(report.results, metric)
         return Trial(purpose, base, head, outcome, result, seconds, others)
 

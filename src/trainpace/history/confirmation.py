@@ -16,6 +16,7 @@ from trainpace.history.verdict import (
 )
 from trainpace.measure.revisions import compare_revisions
 from trainpace.model.case import AS_EDITED
+from trainpace.model.causes import Flame
 from trainpace.model.comparison import Report, Result
 from trainpace.model.errors import TrainpaceError
 from trainpace.model.history import Acceptance
@@ -51,6 +52,7 @@ def confirm_suspects(
             ends = result.standing.last_good or "", result.standing.head_commit or ""
             comparisons[*ends, _is_speed(result.metric)].append(result)
     seconds, waiting, budget = 0.0, sum(map(len, comparisons.values())), history.options.budget
+    flames: list[Flame] = []
     for (good, head, is_speed), suspects in comparisons.items():
         if budget and seconds >= budget:
             why = "the budget was spent on other suspects; give a larger --budget"
@@ -74,6 +76,7 @@ def confirm_suspects(
             results |= {_series_of(s): _not_measured(s, str(error)) for s in suspects}
             continue
         seconds += again.seconds or 0
+        flames += again.flames
         machines = _names_of(again.machine or Machine(), history)
         for suspect in suspects:
             key = _series_of(suspect)
@@ -91,6 +94,7 @@ def confirm_suspects(
         report,
         results=tuple(results.values()),
         notes=(*report.notes, *notes),
+        flames=tuple(flames),
         seconds=seconds if comparisons else None,
     )
 
@@ -177,7 +181,8 @@ def _weighed(suspect: Result, again: Report, machines: Sequence[str], new_machin
         if suspect.verdict == "regression" and suspect.cause:
             cause += f"; {suspect.cause}"
         settled = with_context(settled, confirmed=True, needs_confirming=False)
-        return replace(settled, verdict="regression", cause=cause)
+        causes = {name: getattr(measured, name) for name in ("why", "unexplained", "why_note")}
+        return replace(settled, verdict="regression", cause=cause, **causes)
     if measured.verdict in ("inconclusive", "regression") or most > tolerance:
         why = measured.cause or "a larger --budget may settle it"
         return warned(suspect, f"not settled: {summary}; {why}")
@@ -239,7 +244,8 @@ def _with_culprit(result: Result, options: Options) -> Result:
     # A step is known to lie before its first bad point. A drift is wherever it has got to.
     for bad in dict.fromkeys(filter(None, (context.first_bad, context.head_commit))):
         try:
-            answer = bisect(context.last_good, bad, _options_for([result], options), result.metric)
+            chosen = replace(_options_for([result], options), explain=False)
+            answer = bisect(context.last_good, bad, chosen, result.metric)
         except TrainpaceError as error:
             reason = str(error)
             continue

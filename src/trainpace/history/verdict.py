@@ -10,12 +10,13 @@ import numpy as np
 from trainpace.history.series import History, TrackedSeries
 from trainpace.model.comparison import HistoryContext, Result
 from trainpace.model.history import AcceptedLevel
-from trainpace.model.metric import LOSS, declaration
+from trainpace.model.metric import LOSS, MEMORY_GROWTH, declaration
 from trainpace.model.run import Series
 from trainpace.model.units import format_change, format_value, relative_change
 from trainpace.stats.changes.newest import NewestVerdict, OrientedSeries, judge_newest
 from trainpace.stats.digits import within_rounding
 from trainpace.stats.gates import too_good
+from trainpace.stats.growth import is_slight
 from trainpace.stats.interval import (
     FALSE_ALARM_RATE,
     MIN_LAUNCHES,
@@ -159,6 +160,10 @@ def _against_baseline(
     if worse_loss and bad is not None and _may_be_chance(history, series, good_points, bad, alpha):
         cause = "it ends higher, but by no more than its curves differ by chance"
         result = no_longer_suspect(result, cause)
+    if result.metric == MEMORY_GROWTH and result.verdict != "unchanged" and history.store:
+        stored = history.store.entry(series.last_run_id(measured[-1]))
+        if stored and is_slight(head - base, stored.run):
+            result = replace(no_longer_suspect(result, ""), verdict="unchanged", cause=None)
     rounded = None
     if result.verdict in ("regression", "improvement"):
         # The baseline is taken to be printed with the digits of the newest run.

@@ -4,8 +4,11 @@ The job sends these, named by the key "is":
 
     hello    before all else: `launched`, `rank`, `framework`
     steps    `steps`, each [at, seconds, samples, waited]; `losses`, each [step, loss];
-             `asynchronous`; `compiled`, the steps that compiled something, if any; and `used`, if
-             the job now waits for its turn
+             `asynchronous`; `memory`, the MiB that it holds on the host and on devices;
+             `compiled`, the steps that compiled something, if any; and `used`, if the job now waits
+             for its turn
+    profile  `window`, its `updates`, `frames` and `amounts`; or `packages` and `own_lines`; or a
+             `fault`. A loader's worker sends no hello, and `launched` and `rank` for a window
     restart  the steps so far were not those of training
     fault    `text`; the hook has switched itself off
 
@@ -17,11 +20,26 @@ to the heap, once each: `keep` and `huge`. A job looks for orders only when it h
 from __future__ import annotations
 
 import json
+import os
 import socket
 from typing import Any
 
 # A script may have set SIGPIPE to kill it, as command-line tools do.
 _NO_SIGPIPE = getattr(socket, "MSG_NOSIGNAL", 0)
+
+
+def launched_rank() -> int:
+    """Of the process that trainpace started, which may be a launcher."""
+    return _number("TRAINPACE_HOOK_RANK") or 0
+
+
+def own_rank() -> int | None:
+    return _number("RANK")
+
+
+def _number(variable: str) -> int | None:
+    text = os.environ.get(variable, "")
+    return int(text) if text.isdecimal() else None
 
 
 class Channel:

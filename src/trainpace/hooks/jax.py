@@ -429,9 +429,13 @@ def _replace(module: Any, name: str, watching: Callable[..., Any], *more: Any) -
 
 
 @guarded
-def _on_duration(event: str, *_: Any, **__: Any) -> None:
+def _on_duration(event: str, seconds: float, **_: Any) -> None:
     if event == "/jax/core/compile/backend_compile_duration":
         loop.note_compilation()
+        if loop.profiler:
+            from .profiler import compilations
+
+            compilations.note("jax", seconds)
 
 
 def patch(jax: Any) -> None:

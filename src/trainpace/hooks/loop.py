@@ -8,10 +8,14 @@ import os
 import resource
 import sys
 from time import CLOCK_MONOTONIC, clock_gettime, thread_time
-from typing import Any, Callable, TypeVar
+from typing import TYPE_CHECKING, Any, Callable, TypeVar
 
 from . import heap
-from .channel import Channel
+from .channel import Channel, launched_rank, own_rank
+
+if TYPE_CHECKING:
+    from .allocations import HeldMemory
+    from .profiler import Profiler
 
 T = TypeVar("T")
 
@@ -44,6 +48,10 @@ class Framework:
         """
         return []
 
+    def device_memory(self) -> float | None:
+        """The MiB that live tensors take on devices, without what an allocator only caches."""
+        return None
+
     def rank(self) -> int | None:
         """This process's rank, where the framework knows it better than the environment does."""
         return None
@@ -69,6 +77,17 @@ class Loop:
         self._used = (0.0, 0.0, 0)
         self._compiled: list[int] = []  # steps, not yet sent
         self._graphs = 0
+        self.profiler: Profiler | None = None
+        self.memory: HeldMemory | None = None
+
+    def start_profiling(self) -> None:
+        from .allocations import HeldMemory
+        from .profiler import Profiler
+
+        self.profiler = Profiler(self._send)
+        if "memory" in self.profiler.wanted:
+            memory = self.memory = HeldMemory()
+            self.profiler.makers["memory"] = lambda: memory
 
     def add_samples(self, count: float) -> None:
         """The step in progress trains on this many more samples, on this process."""
@@ -123,6 +142,8 @@ class Loop:
             for later in reversed(range(count)):
                 self._unsent.append((now - later * (each or 0.0), each, samples, waited))
         self._began, self._samples, self._waited = now, None, None
+        if self.profiler:
+            self.profiler.after_step(self.step)
         if ends_turn:
             self._wait_for_turn()
         elif now >= self._send_at:
@@ -134,6 +155,8 @@ class Loop:
         if error is not None and self.is_on:
             self._send({"is": "fault", "text": f"{type(error).__name__}: {error}"[:300]})
         self.is_on, self._until = False, None
+        if self.profiler:
+            self.profiler.abandon()
         if self._channel:
             self._channel.close()
 
@@ -148,9 +171,13 @@ class Loop:
 
     def _wait_for_turn(self) -> None:
         used = [now - then for now, then in zip(_thread_usage(), self._used)]
+        if self.profiler:
+            self.profiler.pause()
         self._send_steps(has_waited=True, used=used)
         while self._is_at_limit():
             self._take_orders(wait=True)
+        if self.profiler:
+            self.profiler.resume()
         self._used = _thread_usage()
         self._began = clock_gettime(CLOCK_MONOTONIC)
         self._send_at = self._began + self._send_interval(self._began)
@@ -181,6 +208,7 @@ class Loop:
                 "steps": steps,
                 "losses": losses,
                 "asynchronous": is_asynchronous,
+                "memory": [_resident(), self.framework.device_memory()],
                 **more,
             }
         )
@@ -198,14 +226,16 @@ class Loop:
         rank = self.framework.rank() if self.framework and self.step else None
         hello = {
             "is": "hello",
-            "launched": _number("TRAINPACE_HOOK_RANK") or 0,
-            "rank": _number("RANK") if rank is None else rank,
+            "launched": launched_rank(),
+            "rank": own_rank() if rank is None else rank,
             "framework": self.framework.name if self.framework else "",
         }
         channel.send(hello)
         return channel
 
     def _at_exit(self) -> None:
+        if self.profiler:
+            self.profiler.abandon()
         if self.step and self.framework:
             self.framework.wait_for_device()
             self._send_steps(has_waited=True)
@@ -213,6 +243,7 @@ class Loop:
     def _after_fork(self) -> None:
         """The child of a process that trains is a worker. Any other child may be a rank."""
         if self.step or self._channel:
+            self.profiler = None  # its instrument is the parent's to stop
             self.switch_off()
 
 
@@ -253,9 +284,13 @@ def dynamo_counters(group: str) -> dict[str, int]:
     return getattr(sys.modules.get("torch._dynamo.utils"), "counters", {}).get(group) or {}
 
 
-def _number(variable: str) -> int | None:
-    text = os.environ.get(variable, "")
-    return int(text) if text.isdecimal() else None
+def _resident() -> float | None:
+    """The MiB of this process that are in memory."""
+    try:
+        with open("/proc/self/statm", "rb", buffering=0) as file:
+            return int(file.read(128).split()[1]) * resource.getpagesize() / 2**20
+    except OSError:
+        return None
 
 
 def _thread_usage() -> tuple[float, float, int]:
@@ -270,5 +305,7 @@ def _thread_usage() -> tuple[float, float, int]:
     return thread_time(), queued, resource.getrusage(resource.RUSAGE_THREAD).ru_nvcsw
 
 
+if os.environ.get("TRAINPACE_HOOK_PROFILE"):
+    guarded(loop.start_profiling)()
 atexit.register(guarded(loop._at_exit))
 os.register_at_fork(after_in_child=loop._after_fork)

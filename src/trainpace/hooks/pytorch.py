@@ -67,6 +67,10 @@ class PyTorch(Framework):
         wrap(loading.DataLoader, "__iter__", self._before_iter, self._after_iter)
         wrap(loading._BaseDataLoaderIter, "__next__", self._before_next, self._after_next)
         self._batches.count_indices(self._wrapper, loading._BaseDataLoaderIter)
+        if loop.profiler:
+            from . import pytorch_profiling
+
+            pytorch_profiling.install(torch, self, self._wrapper, loop.profiler)
 
     def is_asynchronous(self) -> bool:
         return bool(self._devices)
@@ -80,6 +84,11 @@ class PyTorch(Framework):
 
     def take_losses(self, has_waited: bool) -> list[tuple[int, float]]:
         return self._losses.take(has_waited)
+
+    def device_memory(self) -> float | None:
+        gpus = [(kind, index) for kind, index in self._devices if kind in ("cuda", "xpu")]
+        sizes = [getattr(self._torch, kind).memory_allocated(index) for kind, index in gpus]
+        return sum(sizes) / 2**20 if sizes else None
 
     def rank(self) -> int | None:
         distributed = self._torch.distributed

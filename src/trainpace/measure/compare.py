@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from trainpace.measure.checkouts import Checkouts
 from trainpace.measure.comparison import Matchup
+from trainpace.measure.explaining import Explaining, explain
 from trainpace.measure.loop import measure
 from trainpace.measure.plan import plan_axis, plan_commands
 from trainpace.measure.scheduler import BudgetScheduler
@@ -17,6 +18,7 @@ from trainpace.measure.task import (
     hardware_notes,
 )
 from trainpace.model.case import Case, Command
+from trainpace.model.causes import Flame
 from trainpace.model.comparison import Report, Result, Side, make_report
 from trainpace.model.errors import TrainpaceError
 from trainpace.model.machine import RunEnvironment
@@ -35,6 +37,8 @@ class Comparison:
         self._session, self._pool, self._recorder = session, session.pool, session.recorder()
         self._options, self._by = options, by
         self._passes: list[BudgetScheduler] = []
+        self._flames: list[Flame] = []
+        self._profiling_seconds = 0.0
 
     def measure(
         self,
@@ -52,7 +56,17 @@ class Comparison:
         scheduler = BudgetScheduler(matchups, options, self._by is not None, baselines)
         self._passes.append(scheduler)
         measure(scheduler, self._pool, self._recorder)
-        return scheduler.results()
+        by_head = scheduler.results()
+        explaining = {
+            head: Explaining(task, head, by_head[head], options, self._by is not None)
+            for task in scheduler.tasks
+            for head in task.heads
+            if task.base and task not in scheduler.abandoned
+        }
+        self._profiling_seconds += explain(list(explaining.values()), self._pool, options.progress)
+        self._flames += (flame for task in explaining.values() for flame in task.flames)
+        by_head |= {head: task.results for head, task in explaining.items()}
+        return scheduler.with_speedups(by_head)
 
     def _past_rounds(self, matchup: Matchup) -> list[Round]:
         """Commands all have one case name, so theirs are told by their sides. A cluster's nodes
@@ -97,6 +111,8 @@ class Comparison:
             method_notes=tuple(dict.fromkeys(method_notes)),
             machine=self._recorder.machine_of(variants),
             by=self._by,
+            flames=tuple(f for f in self._flames if any(r.case == f.case for r in results)),
+            profiling_seconds=self._profiling_seconds or None,
             seconds=sum(each.seconds for each in passes),
         )
         self._recorder.add_report(report)

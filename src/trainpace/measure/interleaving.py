@@ -110,6 +110,22 @@ class Interleaving:
         runs = map(self._with_throughput, jobs, turns.runs)
         return replace(turns, runs=tuple(runs))
 
+    def profile(
+        self, executor: Executor, jobs: dict[Variant, Job], first_step: int, last_step: int
+    ) -> TurnRound:
+        """Turns by hooks of jobs that are profiled. On a shared CPU each would sample the other's
+        slices too."""
+        plan = replace(
+            self._plan_for(list(jobs)),
+            first_step=first_step,
+            last_step=last_step,
+            seconds=None,
+            samples_memory=False,
+            shares_cpu=False,
+        )
+        plan = replace(plan, records=1) if self.plan and self.plan.shares_cpu else plan
+        return executor.take_turns(list(jobs.values()), plan)
+
     def _checked(
         self,
         executor: Executor,

@@ -7,6 +7,7 @@ from dataclasses import replace
 from trainpace.execute.job import Executor, Job
 from trainpace.measure.budget import Budget
 from trainpace.measure.checkouts import Checkouts
+from trainpace.measure.explaining import with_counts
 from trainpace.measure.loop import measure
 from trainpace.measure.plan import LaunchPlan, plan_run, plan_scale
 from trainpace.measure.scale import stored_scaling
@@ -41,9 +42,10 @@ SCALE_ROUNDS = 5  # by default
 class Launches(Task):
     """A case that is compared with nothing. Its round is one launch."""
 
-    def __init__(self, variant: Variant) -> None:
+    def __init__(self, variant: Variant, counts: bool = False) -> None:
+        """With `counts`, its first run gets the exact counts of one more launch."""
         super().__init__(variant.case.name, [variant])
-        self.variant = variant
+        self.variant, self._counts = variant, counts or bool(variant.case.counts)
 
     def run_round(self, executor: Executor, request: RoundRequest, recorder: Recorder) -> Round:
         request.announce(self.name)
@@ -56,7 +58,8 @@ class Launches(Task):
         run = executor.launch(job)
         if run.failure == "command_missing":
             raise TrainpaceError(f"{run.source}: {run.cause}")
-        return run
+        is_counted = self._counts and not self.rounds and run.status == "ok"
+        return with_counts(run, executor, job) if is_counted else run
 
 
 class CeLaunches(Launches):
@@ -164,7 +167,7 @@ def run_suite(options: Options | None = None, rounds: int = 1) -> Measurement:
         return _run_ce_tasks(project, options, rounds)
     plan = plan_run(project, options, rounds)
     with open_session(project, options) as session:
-        measurement, speedups, _ = _launch_suite(plan, session)
+        measurement, speedups, _ = _launch_suite(plan, session, counts=options.counts)
     return replace(measurement, notes=(*measurement.notes, *speedups.assumptions()))
 
 
@@ -196,12 +199,15 @@ def scale_suite(
 
 
 def _launch_suite(
-    plan: LaunchPlan, session: Session, overrides: ScalingOverrides | None = None
+    plan: LaunchPlan,
+    session: Session,
+    overrides: ScalingOverrides | None = None,
+    counts: bool = False,
 ) -> tuple[Measurement, MeasuredSpeedups, CountScheduler]:
     here, recorder = Checkouts(session, plan.suite).here(), session.recorder()
     apart = plan.project.why_not_mainline(here.side)
     variants = [Variant(case, here, mainline=apart is None) for case in plan.cases]
-    scheduler = CountScheduler([Launches(variant) for variant in variants], plan)
+    scheduler = CountScheduler([Launches(variant, counts) for variant in variants], plan)
     measure(scheduler, session.pool, recorder)
     speedups = MeasuredSpeedups(scheduler.runs(), plan.suite.speedup_baselines, overrides)
     speedups.store(recorder)

@@ -175,8 +175,12 @@ class BudgetScheduler(Scheduler[CaseComparison]):
         super().abandon(task, why)
         self._needs[task] = _Needs()
 
-    def results(self) -> list[Result]:
-        results = [r for task in self.tasks for h in task.heads for r in self._results(task, h)]
+    def results(self) -> dict[Variant, list[Result]]:
+        """Each head's own, without its speed-ups."""
+        return {head: self._results(task, head) for task in self.tasks for head in task.heads}
+
+    def with_speedups(self, by_head: Mapping[Variant, Sequence[Result]]) -> list[Result]:
+        results = [result for each in by_head.values() for result in each]
         speedups = self._speedups.results(self._by_head, self._policy, self.abandoned)
         return explain_speedups(results + speedups)
 
@@ -208,6 +212,8 @@ class BudgetScheduler(Scheduler[CaseComparison]):
             return _Needs()
         if not (task.measure_to or any(round.runs for round in counted(task.rounds))):
             return _Needs(True, MIN_LAUNCHES, undecided=True)
+        if self._gates_only_on_counts(task):
+            return _Needs()
         pursued = [item for head in task.heads for item in self._pursued(task, head)]
         has_failed = all(self._rounds_since_failing[head] for head in task.heads)
         starting = (task.starting or self._hides_a_change(task)) and not has_failed
@@ -223,6 +229,13 @@ class BudgetScheduler(Scheduler[CaseComparison]):
         # A crash in turns may be the code's, and only a launch that runs alone can tell.
         urgent = (urgent and not self._is_accepted(task.name)) or bool(task.rounds[-1].trouble)
         return _Needs(False, rounds, urgent, starting or bool(pursued), bool(worse), run_on)
+
+    def _gates_only_on_counts(self, task: CaseComparison) -> bool:
+        """As in a search for one. Counts have launches of their own, which one round can plan."""
+        items = (item for items in self._assessments[task].values() for item in items)
+        results = [item.result for item in items]
+        has_counts = all(head.case.counts for head in task.heads) and not self._policy.rival
+        return has_counts and bool(results) and not any(r.gate or r.limits for r in results)
 
     def _hides_a_change(self, task: CaseComparison) -> bool:
         """Whether a worsening that passes its tolerance is to be told from luck all the same. A

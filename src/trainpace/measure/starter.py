@@ -12,6 +12,7 @@ from trainpace.model.comparison import Side
 from trainpace.model.errors import TrainpaceError, refusing_without_unix
 from trainpace.model.machine import RunEnvironment
 from trainpace.model.metric import (
+    COUNTS,
     RUN_TIME,
     SPEEDUP,
     STANDARD,
@@ -141,7 +142,9 @@ def _rules(case: Case, baselines: dict[str, str]) -> list[Metric]:
 def _settled(rule: Metric, options: Options) -> Metric:
     return replace(
         rule,
-        better=rule.better or declaration(rule.name).better,
+        better=rule.better
+        or declaration(rule.name).better
+        or ("lower" if rule.name in COUNTS else None),
         tolerance=rule.tolerance_or(options.tolerance),
         gate=rule.gates,
     )

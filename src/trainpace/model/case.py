@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
-from trainpace.model.metric import SPEEDUP, Metric
+from trainpace.model.metric import COUNTS, SPEEDUP, Metric
 from trainpace.model.secrets import redact_name
 
 Command = str | tuple[str, ...]  # shell text, or arguments
@@ -66,6 +66,11 @@ class Case:
     @property
     def name(self) -> str:
         return case_name(self.benchmark, self.params) + (AS_EDITED if self.edited else "")
+
+    @property
+    def counts(self) -> list[str]:
+        """The exact counts that the suite names."""
+        return [name for name in COUNTS if name in self.metrics and not self.metrics[name].pattern]
 
     def metric(self, name: str) -> Metric:
         return self.metrics.get(name, Metric(name))

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal, get_args
 
+from trainpace.model.causes import Cause, Flame
 from trainpace.model.machine import Machine, Usage
 from trainpace.model.metric import LOSS, Better, Clock, Metric
 from trainpace.model.run import Basis
@@ -94,6 +95,10 @@ class Result:
     seconds_to_settle: float | None = None  # of further measuring, where that would decide it
     clock: Clock | None = None  # that a time or a rate was read off
     limits_only: bool = False  # it is held to its limits, and its change is no more than a guard
+    exact: bool | None = None  # of a count: it was the same in every step and launch
+    why: tuple[Cause, ...] = ()  # the largest first
+    unexplained: float | None = None  # the share of the change that its causes do not account for
+    why_note: str | None = None  # why it has no cause, or what could not be profiled
 
     @property
     def counts(self) -> bool:
@@ -235,6 +240,8 @@ class Report:
     method_notes: tuple[str, ...] = ()  # on how it was measured: the schedule, and steadying
     strict: bool = False  # what is inconclusive or missing fails too
     rule_out: float | None = None  # so does a gate that may be worse by more than this
+    flames: tuple[Flame, ...] = ()
+    profiling_seconds: float | None = None  # for causes and counts, beside `seconds`
 
     @property
     def verdict(self) -> Verdict:

@@ -8,6 +8,7 @@ from typing import ClassVar, Literal, TypedDict
 import numpy as np
 from numpy.typing import NDArray
 
+from trainpace.model.causes import Flame
 from trainpace.model.comparison import Result, Verdict
 from trainpace.model.machine import Machine
 from trainpace.model.metric import Better
@@ -406,6 +407,7 @@ class Trial:
     result: Result
     seconds: float = 0.0
     others: tuple[str, ...] = ()  # cases and metrics that are worse too
+    flames: tuple[Flame, ...] = ()
 
     @property
     def sure(self) -> bool:
@@ -425,3 +427,15 @@ class Bisection:
     machine: Machine | None = None
     command: str = ""
     method_notes: tuple[str, ...] = ()  # shown only with --verbose
+
+    @property
+    def confirmation(self) -> Trial | None:
+        """The comparison of its commit with that one's parent, which has the causes."""
+        named = (t for t in reversed(self.trials) if t.purpose == "confirm" and t.outcome == "bad")
+        return next(
+            (trial for trial in named if self.candidates or trial.head == self.commit), None
+        )
+
+    @property
+    def flames(self) -> tuple[Flame, ...]:
+        return self.confirmation.flames if self.confirmation else ()

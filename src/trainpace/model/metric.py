@@ -5,7 +5,7 @@ import re
 from dataclasses import dataclass
 from typing import Literal
 
-from trainpace.model.units import Quantity, canonical, is_rate
+from trainpace.model.units import MIB_PER_STEP, PER_STEP, Quantity, canonical, is_rate
 
 Better = Literal["lower", "higher"]
 Summary = Literal["mean", "last", "min", "max"]
@@ -21,6 +21,8 @@ THROUGHPUT = "throughput"
 MEMORY = "memory"
 HOST_MEMORY = "host_memory"
 GPU_MEMORY = "gpu_memory"
+MEMORY_GROWTH = "memory_growth"
+COMPILES = "compiles"
 STARTUP_MEMORY = "startup_memory"
 STARTUP_GPU_MEMORY = "startup_gpu_memory"
 CURRENT_DEVICE_MEMORY = "current_device_memory"  # where another GPU is fuller
@@ -42,12 +44,14 @@ SPEED_CHECKS = (WALL_STEP_TIME, UNSTEADIED_STEP_TIME)
 # These include the warm-up, so they are the speed only where a log has no other. The better first.
 FALLBACK_SPEEDS = (TRAINER_RATE, RUN_TIME)
 ANY_SPEED = (*SPEEDS, *SPEED_CHECKS, *FALLBACK_SPEEDS)
+MEMORIES = (MEMORY, HOST_MEMORY, GPU_MEMORY, MEMORY_GROWTH)
 
 # The documented defaults. Each is a choice of what is worth failing a change for.
 DEFAULT_TOLERANCE = 0.02
 LOSS_TOLERANCE = 0.001
 # Allocators and the page cache move a process's peak by a few percent with no change of need.
 HOST_MEMORY_TOLERANCE = 0.10
+GROWTH_TOLERANCE = 0.25  # where the base grows already
 
 
 @dataclass(frozen=True)
@@ -77,12 +81,21 @@ STANDARD = {
     MEMORY: Declaration("size", "MiB", "lower", summary="max"),
     GPU_MEMORY: Declaration("size", "MiB", "lower", summary="max"),
     HOST_MEMORY: Declaration("size", "MiB", "lower", summary="max"),
+    MEMORY_GROWTH: Declaration(None, MIB_PER_STEP, "lower"),
     STARTUP_MEMORY: Declaration("size", "MiB", "lower", gate=False, summary="max"),
     STARTUP_GPU_MEMORY: Declaration("size", "MiB", "lower", gate=False, summary="max"),
     CURRENT_DEVICE_MEMORY: Declaration("size", "MiB", "lower", gate=False, summary="max"),
     GPU_UTILISATION: Declaration(None, "%", "higher", gate=False),
     STARTUP_TIME: Declaration("time", "s", "lower", gate=False, clock="lines"),
     LOSS: Declaration("score", "", "lower", summary="last"),
+}
+# What hooks count per step. A script may print a figure of its own under one of these names, so
+# they are known by their unit too.
+COUNTS = {
+    name: Declaration(
+        "count", MIB_PER_STEP if name == "allocated" else PER_STEP, "lower", exact=True
+    )
+    for name in ("operators", "flops", "host_syncs", "collectives", COMPILES, "allocated")
 }
 _OTHERS = {
     UNSTEADIED_STEP_TIME: Declaration("time", "s", "lower", clock="log"),
@@ -93,6 +106,8 @@ _OTHERS = {
 
 def declaration(name: str, unit: str = "") -> Declaration:
     """What the metric is. For one that nothing declares, it is guessed from the name and unit."""
+    if name in COUNTS and COUNTS[name].unit == unit:
+        return COUNTS[name]
     return STANDARD.get(name) or _OTHERS.get(name) or _guessed(name, unit)
 
 
@@ -117,7 +132,7 @@ class Metric:
     @property
     def is_guard(self) -> bool:
         """Whether it counts only once it is shown worse, as the suite asks no more of it."""
-        if self.name == HOST_MEMORY:
+        if self.name in (HOST_MEMORY, MEMORY_GROWTH):
             return self.tolerance is None and self.gate is None
         return self.name == LOSS and self.tolerance is None
 
@@ -128,7 +143,8 @@ class Metric:
         if self.name == LOSS:
             return LOSS_TOLERANCE
         if self.is_guard:
-            return max(HOST_MEMORY_TOLERANCE, general or 0.0)
+            own = GROWTH_TOLERANCE if self.name == MEMORY_GROWTH else HOST_MEMORY_TOLERANCE
+            return max(own, general or 0.0)
         return DEFAULT_TOLERANCE if general is None else general
 
 

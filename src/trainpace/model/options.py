@@ -80,6 +80,8 @@ class Options:
     # and its share of the rest. It goes past that share for the fewest rounds that a verdict needs.
     budget_spent: float = 0.0
     budget_share: float = 1.0
+    explain: bool | None = None  # whatever the verdict, or never; by default a regression is
+    counts: bool = True  # False: `run` takes only the exact counts that the suite names
     settle_all: bool = False  # a case's other gates get rounds even after one of them has failed
 
     def selects(self, name: str) -> bool:

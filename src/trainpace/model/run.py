@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from trainpace.model.machine import Machine
 from trainpace.model.metric import STEP_TIME, THROUGHPUT, Better, Clock, declaration
+from trainpace.model.profile import Profile
 
 Floats = NDArray[np.float64]
 Ints = NDArray[np.int64]
@@ -150,6 +151,14 @@ class Run:
     scope_is_assumed: bool = False  # its throughput is one device's only because nothing said whose
     hooked: bool = False  # its steps were timed by hooks, and not by the arrival of lines
     updates_per_step: float = 1.0  # of the optimizer, as far as hooks and the log have shown
+    profile: Profile | None = None  # of a launch that was made for it, which is never stored
+
+    @property
+    def scale(self) -> StepScale:
+        """Of a run that hooks timed."""
+        ratio = self.updates_per_step
+        updates, steps = max(round(ratio), 1), max(round(1 / ratio), 1)
+        return StepScale(updates, steps, (self.first_step or steps) - steps)
 
     @property
     def failure_text(self) -> str:

@@ -28,7 +28,13 @@ _WORK = {
     **dict.fromkeys(("tok", "toks", "token", "tokens"), "tokens"),
     **dict.fromkeys(("it", "iter", "iters", "step", "steps", "batch", "batches"), "steps"),
 }
-_SMALLER = {"s": (1000, ("ms", "\u00b5s", "ns")), "MiB": (1024, ("KiB", "B"))}
+PER_STEP = "/step"
+MIB_PER_STEP = "MiB/step"
+_SMALLER = {
+    "s": (1000, ("ms", "\u00b5s", "ns")),
+    "MiB": (1024, ("KiB", "B")),
+    MIB_PER_STEP: (1024, ("KiB/step", "B/step")),
+}
 _RATE_NAMES = {"tps": "tokens/s", "wps": "words/s", "ips": "samples/s"}
 _HUGE_CHANGE = 100.0  # past this, an interval's end says only that it is wide
 _QUANTITY = re.compile(r"\s*([-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?)\s*([^\d\s,.].*?)?\s*")
@@ -65,6 +71,8 @@ def canonical(unit: str) -> tuple[str, float]:
         return f"{_WORK.get(top, top)}/s", 1 / _SECONDS[bottom]
     if slash and top in _SECONDS and (_WORK.get(bottom) == "steps" or bottom == "op"):
         return "s", _SECONDS[top]
+    if slash and top in _MEBIBYTES and _WORK.get(bottom) == "steps":
+        return MIB_PER_STEP, _MEBIBYTES[top]
     return text, 1.0
 
 
@@ -81,7 +89,7 @@ def convert(value: float, unit: str, to: str) -> float:
     """`value` in another unit. A rate that names no work ("/s") converts to any rate."""
     (have, have_factor), (want, want_factor) = canonical(unit), canonical(to)
     unnamed_rate = "/s" in (have, want) and is_rate(have) and is_rate(want)
-    if have != want and not unnamed_rate:
+    if have != want and not unnamed_rate and (have, want) != ("MiB", MIB_PER_STEP):
         raise TrainpaceError(f"cannot convert '{unit or 'no unit'}' to '{to or 'no unit'}'")
     return value * have_factor / want_factor
 
@@ -145,12 +153,28 @@ def format_value(value: float | None, unit: str) -> str:
     """Four significant digits; small times and sizes move to a unit that keeps the number short."""
     if value is None or not math.isfinite(value):
         return "–"
+    if unit == PER_STEP:
+        return (f"{value:,.0f}" if 100 <= abs(value) < 1e6 else f"{value:.4g}") + unit
     factor, smaller = _SMALLER.get(unit, (1, ()))
     for name in smaller:
         if 0 < abs(value) < 1:
             value, unit = value * factor, name
     number = f"{value:,.0f}" if 1000 <= abs(value) < 1e12 else f"{value:#.4g}".rstrip(".")
     return f"{number if value else 0} {unit}".strip()
+
+
+def format_difference(value: float, unit: str, beside: float | None = None) -> str:
+    """With its sign and three digits. One that stands `beside` another is a bare number in that
+    one's unit."""
+    size, scale = abs(value if beside is None else beside), 1.0
+    factor, smaller = _SMALLER.get(unit, (1, ()))
+    for name in smaller:
+        if 0 < size * scale < 1:
+            scale, unit = scale * factor, name
+    shown = abs(value * scale)
+    number = f"{shown:,.0f}" if 100 <= shown < 1e6 else f"{shown:.{3 if beside is None else 2}g}"
+    gap = "" if unit in ("", PER_STEP) else " "
+    return f"{'-' if value < 0 else '+'}{number}{gap}{unit}" if beside is None else number
 
 
 def format_change(change: float | None) -> str:

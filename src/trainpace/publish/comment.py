@@ -16,7 +16,7 @@ from trainpace.model.units import short_commit
 from trainpace.report import markdown
 from trainpace.report.comparison import headline, method_notes, report_facts, result_table
 from trainpace.report.markdown import bullet, escape, fenced, paragraphs
-from trainpace.report.page import Fact, Group, NextStep, Row, Table, clip, count
+from trainpace.report.page import Fact, Group, NextStep, Reason, Row, Table, clip, count
 
 Marker = Mapping[str, str]
 
@@ -62,6 +62,7 @@ def comparison_comment(report: Report, context: CommentContext, max_bytes: int) 
     results = sorted(report.results, key=report.rank)
     top, top_table = budget.table(list(filter(report.is_bad, results))[:_OPEN_ROWS])
     top_remarks = budget.remarks(top, share=0.4, logs=_OPEN_LOGS)
+    reasons = budget.reasons(results, share=0.4)
     rest, rest_table = budget.table(results[len(top) :])
     rest_remarks = budget.remarks(rest, share=1.0, logs=len(rest))
     return paragraphs(
@@ -69,6 +70,7 @@ def comparison_comment(report: Report, context: CommentContext, max_bytes: int) 
         advice,
         top_table,
         top_remarks + notes,
+        folded("Why", reasons),
         folded(_fold_title(rest, after_others=bool(top)), rest_table, rest_remarks),
         left_out(results, len(top) + len(rest), report.is_bad),
         folded("How it was measured", budget.notes(method_notes(report))),
@@ -121,6 +123,11 @@ class SizeBudget:
             markdown.remark_items(self._clipped_table(results, logs)), "remark", share
         )
 
+    def reasons(self, results: Sequence[Result], share: float) -> str:
+        explained = [result for result in results if result.why or result.why_note]
+        table = self._clipped_table(explained, logs=0)
+        return self.items(markdown.reason_items(table), "explanation", share)
+
     def items(self, items: Iterable[str], noun: str, share: float) -> str:
         """A Markdown list, which counts the items that do not fit."""
         every = list(items)
@@ -162,9 +169,18 @@ def _clipped_group(group: Group, with_log: bool) -> Group:
     def sentences(texts: Sequence[str]) -> list[str]:
         return [clip(text, _MAX_SENTENCE) for text in texts[:_MAX_REMARKS]]
 
+    def reasons(row: Row) -> list[Reason]:
+        return [
+            replace(r, where=clip(r.where, _MAX_CELL), details=cells(r.details))
+            for r in row.reasons[:_MAX_REMARKS]
+        ]
+
     return Group(
         clip(group.title, _MAX_CELL),
-        [Row(cells(row.cells), row.tone, sentences(row.remarks)) for row in group.rows],
+        [
+            Row(cells(row.cells), row.tone, sentences(row.remarks), reasons(row))
+            for row in group.rows
+        ],
         sentences(group.remarks),
         sentences(group.warnings),
         [clip(line, _MAX_LOG_LINE) for line in group.log[-_MAX_LOG_LINES:] if with_log],

@@ -8,8 +8,9 @@ from typing import Any, Literal
 import numpy as np
 
 from trainpace.model import metric as names
+from trainpace.model.causes import Flame
 from trainpace.model.comparison import Report, Result
-from trainpace.model.history import StoredPoint, series_label
+from trainpace.model.history import Bisection, StoredPoint, series_label
 from trainpace.model.outcomes import Curve, Measurement, ScalePoint, Scaling
 from trainpace.model.run import Floats, Run, Series
 from trainpace.model.units import format_change, format_value
@@ -33,6 +34,7 @@ MIN_SPAN = 0.04
 SIDE = 200  # of the square that a sketch is drawn in, which is then stretched over its box
 _SKETCH_POINTS = 300  # of each line; about one for every other pixel
 _SKETCH_MARKS = 100
+_FLAMES = "Where a step's time goes"
 _DIGITS = 7  # of the numbers in a page; more than an axis or a readout shows
 
 
@@ -130,7 +132,7 @@ class Gallery:
     """Figures that belong together, such as those of one run."""
 
     title: str
-    figures: Sequence[Chart | Intervals]
+    figures: Sequence[Chart | Intervals | Flame]
 
 
 def title_with_unit(metric: str, unit: str) -> str:
@@ -285,8 +287,11 @@ def galleries(result: object) -> list[Gallery]:
     """The figures of any command's result."""
     every: list[Gallery] = []
     match result:
-        case Report(by=axis, results=results):
+        case Report(by=axis, results=results, flames=flames):
             every = [Gallery("", rival_figures(results) if axis else change_figures(results))]
+            every.append(Gallery(_FLAMES, flames))
+        case Bisection(flames=flames):
+            every = [Gallery(_FLAMES, flames)]
         case Measurement(runs=runs):
             every = [Gallery(r.source, run_charts(r)) for r in runs if has_numbers(r, result)]
         case Scaling(curves=curves):

@@ -13,10 +13,13 @@ from trainpace.model.metric import Clock
 from trainpace.model.units import (
     format_budget,
     format_change,
+    format_difference,
+    format_duration,
     format_interval,
     format_value,
     short_commit,
 )
+from trainpace.report.causes import SHOWN_CAUSES, reasons
 from trainpace.report.page import (
     MARKS,
     Column,
@@ -24,6 +27,7 @@ from trainpace.report.page import (
     Group,
     NextStep,
     Page,
+    Reason,
     Row,
     Table,
     Tone,
@@ -46,6 +50,7 @@ _INFO_WORDS: dict[Verdict, str] = {
     "improvement": "better",
 }
 _INFO_CAPTION = "Rows marked info have no say in the verdict."
+_RARE_EVENTS = ("host_syncs", "collectives", "compiles")
 _MAX_NAME = 60  # characters of a case's or a metric's name in a headline
 _MAX_CAUSE = 100  # characters of a cause in a headline
 _MAX_FINDINGS = 4  # lines of bad news under the headline
@@ -98,6 +103,9 @@ def report_facts(report: Report) -> list[Fact]:
     sides = report.sides[-1:] if is_check else report.sides
     named = [("head" if n else "base", describe_side(side)) for n, side in enumerate(sides)]
     measuring = measuring_facts(report.machine, sides, report.seconds, report.usage, report.command)
+    if report.profiling_seconds:
+        profiled = f", and {format_duration(report.profiling_seconds)} of profiling"
+        measuring = [(label, text + profiled * (label == "measured")) for label, text in measuring]
     return measuring if is_check else named + measuring
 
 
@@ -459,6 +467,8 @@ def verdict_label(result: Result) -> tuple[str, Tone]:
 def value_cells(result: Result) -> list[str]:
     """The base, the head and the change."""
     base, head = format_value(result.base, result.unit), format_value(result.head, result.unit)
+    if result.change is None and result.base == 0 and result.head:  # which has no ratio
+        return [base, head, format_difference(result.head, result.unit)]
     return [base, head, format_change(result.change)]
 
 
@@ -494,8 +504,8 @@ def _comparison_group(
             details.append(count(speed.rounds, "round") + " of turns" * (speed.schedule == "turns"))
     details += [_steps_text(speed)] if speed.steps else []
     details += [CLOCK_WORDS[speed.clock]] if speed.clock in CLOCK_WORDS and speed.schedule else []
-    rows = []
-    for result in results:
+    rows, equal = [], [result for result in results if _is_equal_count(result)]
+    for result in (result for result in results if result not in equal):
         is_rival = result.speed and (are_rivals or result.schedule is None)
         remarks = [_relative_speed(result) if is_rival else "", *_remarks(result)]
         row = _row(result, [interval_text(result), _drawn_interval(result, end)], remarks)
@@ -503,7 +513,12 @@ def _comparison_group(
             remark = f"a worsening beyond {_percent(rule_out)} is not ruled out"
             row = Row(["✗ not ruled out", *row.cells[1:]], "bad", [remark, *row.remarks])
         rows.append(row)
-    return _group(results[0].case, details, rows, results)
+    same = [f"the same per step on both sides: {', '.join(r.metric for r in equal)}"] * bool(equal)
+    return replace(_group(results[0].case, details, rows, results), remarks=same)
+
+
+def _is_equal_count(result: Result) -> bool:
+    return result.exact is not None and result.base == result.head and not result.gate
 
 
 def _check_group(results: list[Result], several_machines: bool) -> Group:
@@ -532,11 +547,18 @@ def _group(title: str, details: list[str], rows: list[Row], results: list[Result
 def _row(result: Result, last_cells: list[str], remarks: list[str]) -> Row:
     label, tone = verdict_label(result)
     cells = [label, result.metric, *value_cells(result), *last_cells]
-    return Row(cells, tone, list(filter(None, remarks)))
+    return Row(cells, tone, list(filter(None, remarks)), _reasons(result))
+
+
+def _reasons(result: Result) -> list[Reason]:
+    """A count that has no say gets its largest line alone, unless it is of rare events."""
+    if result.exact is None or result.gate:
+        return reasons(result)
+    return reasons(result)[: SHOWN_CAUSES if result.metric in _RARE_EVENTS else 1]
 
 
 def _remarks(result: Result) -> list[str]:
-    is_explained = result.matters or result.limits or result.is_alarming
+    is_explained = result.matters or result.limits or result.is_alarming or result.exact is False
     remarks = [result.cause or "", _onset(result)] if is_explained else []
     return remarks + [_limit_text(check) for check in result.limits if check.state != "broken"]
 

@@ -17,6 +17,7 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
+from trainpace.model.causes import FlameNode
 from trainpace.model.comparison import Report, Result
 from trainpace.model.errors import TrainpaceError
 from trainpace.model.machine import Machine
@@ -24,6 +25,7 @@ from trainpace.model.outcomes import Measurement
 from trainpace.model.run import Run
 from trainpace.model.secrets import remember
 from trainpace.model.units import format_value
+from trainpace.report.causes import reasons
 from trainpace.report.comparison import summary
 from trainpace.report.page import one_line, shown_metrics
 
@@ -80,7 +82,9 @@ def report_document(report: Report) -> Document:
         "machine": machine_document(report.machine),
         **fields_of(report, ("command", "by", "seconds", "usage", "strict", "rule_out")),
         **notes_document(report.notes, report.method_notes),
+        "profiling_seconds": report.profiling_seconds,
         "results": list(map(result_document, report.results)),
+        "flames": report.flames,
     }
 
 
@@ -125,7 +129,7 @@ def _run_document(run: Run) -> Document:
 
 
 def _encode(value: Any, newline: str) -> Iterator[str]:
-    """Indented, but with each series on one line."""
+    """Indented, but with each series and each node of a flame graph on one line."""
     inner = newline + "  "
     if isinstance(value, np.ndarray):
         yield "["
@@ -145,6 +149,8 @@ def _encode(value: Any, newline: str) -> Iterator[str]:
                 yield from _encode(item, inner)
                 text = ""
         yield text + newline + "}"
+    elif isinstance(value, FlameNode):
+        yield json.dumps(value)
     elif isinstance(value, list | tuple) and value:
         for index, item in enumerate(value):
             yield ("," if index else "[") + inner
@@ -283,7 +289,8 @@ def report_junit(report: Report) -> Iterator[str]:
     tests = []
     for result in report.results:
         message = f"{result.verdict}: {summary(result)}".removesuffix(": ")
-        details = [*result.warnings, *result.method_notes, *result.tail]
+        details = [reason.sentence for reason in reasons(result)]
+        details += [*result.warnings, *result.method_notes, *result.tail]
         test = _JUnitTest(result.case, result.metric, None, message, details)
         if result.leaves_open(report.rule_out) and not result.fails():
             test = test._replace(message=f"not ruled out; {message}")

@@ -1,6 +1,7 @@
 """The results of `history`, `changes`, `bisect`, `accept`, `exclude` and `rename`."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from trainpace.model.history import (
@@ -24,6 +25,7 @@ from trainpace.model.history import (
     short_id,
 )
 from trainpace.model.units import format_change, format_value, short_commit
+from trainpace.report.causes import reasons
 from trainpace.report.comparison import interval_text, value_cells
 from trainpace.report.documents import (
     Document,
@@ -242,7 +244,8 @@ def bisect_page(bisection: Bisection) -> Page:
     commit, target = bisection.commit, bisection.trials[0].result
     opening = f"✗ {short_commit(commit)} {bisection.subject}" if commit else "? no commit is named"
     details = [] if target.verdict == "failed" else [target.metric]
-    group = Group(target.case, list(map(_trial_row, bisection.trials)), details=details)
+    rows = [replace(_trial_row(t), reasons=reasons(t.result)) for t in bisection.trials]
+    group = Group(target.case, rows, details=details)
     seconds = sum(trial.seconds for trial in bisection.trials)
     facts = [("commit", commit)] if commit else []
     facts += [("candidate", candidate) for candidate in bisection.candidates]
@@ -269,8 +272,12 @@ def bisect_document(bisection: Bisection) -> Document:
         "command": bisection.command,
         **notes_document(bisection.notes, bisection.method_notes),
         "trials": [
-            {**vars(trial), "result": result_document(trial.result)} for trial in bisection.trials
+            {name: value for name, value in vars(trial).items() if name != "flames"}
+            | {"result": result_document(trial.result)}
+            for trial in bisection.trials
         ],
+        "why": bisection.confirmation.result.why if bisection.confirmation else (),
+        "flames": bisection.flames,
     }
 
 

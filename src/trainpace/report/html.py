@@ -14,6 +14,7 @@ from pathlib import Path
 import jinja2
 from markupsafe import Markup
 
+from trainpace.model.causes import Flame
 from trainpace.model.comparison import Report
 from trainpace.model.run import Run
 from trainpace.model.units import format_change, format_duration, format_value
@@ -57,6 +58,8 @@ def html(sections: Sequence[Section], title: str = "") -> Iterator[str]:
     )
     library = bokeh_script() if has_charts else None
     scripts = [static_file("page.js")]
+    if any(isinstance(f, Flame) for s in sections for g in s.galleries for f in g.figures):
+        scripts.append(static_file("flame.js"))
     if library:
         scripts += [_inline(library), static_file("plot.js"), static_file("charts.js")]
     allowed = " ".join(f"'sha256-{_digest(script)}'" for script in scripts)
@@ -149,6 +152,7 @@ def templates(*packages: str) -> jinja2.Environment:
         "sketch": sketch,
     }
     environment.tests["chart"] = lambda figure: isinstance(figure, Chart)
+    environment.tests["flame"] = lambda figure: isinstance(figure, Flame)
     environment.globals |= {"MARKS": MARKS, "MARK_NAMES": MARK_NAMES, "SIDE": SIDE}
     return environment
 

@@ -23,7 +23,7 @@ def markdown(page: Page) -> Iterator[str]:
     blocks = [f"### {escape(page.headline)}\n", "".join(map(bullet, page.findings))]
     blocks += map(next_step, page.next_steps)
     for table in page.tables:
-        blocks += [table_text(table), "".join(remark_items(table))]
+        blocks += [table_text(table), "".join([*remark_items(table), *reason_items(table)])]
     footer = [*(("note", note) for note in page.notes), *page.facts]
     if footer:
         blocks += ["---\n", "".join(bullet(f"{label}: {text}") for label, text in footer)]
@@ -66,6 +66,21 @@ def remark_items(table: Table) -> Iterator[str]:
         if group.log:
             lines = fenced(f"| {line}" for line in group.log).split("\n")[:-1]
             yield f"- {title}: the end of its log\n" + "".join(f"  {line}\n" for line in lines)
+
+
+def reason_items(table: Table) -> Iterator[str]:
+    """A list item for each row that has causes, with those in a list of their own."""
+    label = next((n for n, column in enumerate(table.columns) if column.kind == "name"), 0)
+    for group in table.groups:
+        for row in (row for row in group.rows if row.reasons):
+            lines = [f"- {name(group.title)}, {name(row.cells[label].strip())}: why\n"]
+            for reason in row.reasons:
+                parts = [f"**{escape(reason.size)}**"] if reason.size else []
+                parts += [_leading(reason.subject), *[_code(reason.where)] * bool(reason.where)]
+                parts += [f"({escape('; '.join(reason.details))})"] if reason.details else []
+                code = f": {_code(reason.code)}" if reason.code else ""
+                lines.append(f"  - {' '.join(parts)}{code}\n")
+            yield "".join(lines)
 
 
 def next_step(step: NextStep) -> str:

@@ -42,12 +42,29 @@ class Column:
 
 
 @dataclass(frozen=True)
+class Reason:
+    """One cause of a row's change. One with no size is a remark on the others."""
+
+    size: str
+    subject: str
+    where: str = ""
+    details: Sequence[str] = ()
+    code: str = ""
+
+    @property
+    def sentence(self) -> str:
+        details = f" ({'; '.join(self.details)})" if self.details else ""
+        return "  ".join(filter(None, [self.size, self.subject, self.where])) + details
+
+
+@dataclass(frozen=True)
 class Row:
     """One cell for each column, and the sentences that go under them."""
 
     cells: Sequence[str]
     tone: Tone = "plain"
     remarks: Sequence[str] = ()
+    reasons: Sequence[Reason] = ()
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,7 @@ from rich.text import Text
 from trainpace.model.options import Activity, Progress
 from trainpace.model.secrets import redact
 from trainpace.model.units import format_duration
+from trainpace.report.causes import brief
 from trainpace.report.page import Column, Page, Table, Tone, one_line
 
 if TYPE_CHECKING:
@@ -27,6 +28,7 @@ _STYLES: dict[Tone, str] = {
     "quiet": "dim",
 }
 _INDENT = "  "
+_WHY = "why  "
 _PLAIN_PROGRESS_SECONDS = 15.0  # between lines of progress in a CI log
 _PLAIN_ROUND_SECONDS = 2.0  # between its lines on rounds, where those are very short
 
@@ -78,6 +80,9 @@ def _table_lines(table: Table, width: int) -> Iterator[Text]:
             yield Text(_aligned(row.cells, table.columns, widths), _STYLES[row.tone])
             for remark in row.remarks:
                 yield Text(_wrapped(remark, _INDENT * 3, width))
+            for number, reason in enumerate(brief(row.reasons)):
+                text = _wrapped(reason.sentence, _INDENT * 3 + " " * len(_WHY), width)
+                yield Text(text if number else text.replace(" " * 11, _INDENT * 3 + _WHY, 1))
         for remark in (*group.remarks, *(f"warning: {text}" for text in group.warnings)):
             yield Text(_wrapped(remark, _INDENT, width), "yellow")
         for line in group.log:

@@ -17,6 +17,7 @@ from trainpace.model.metric import (
     HOST_MEMORY,
     LOSS,
     MEMORY,
+    MEMORY_GROWTH,
     SPEEDS,
     STEP_TIME,
     THROUGHPUT,
@@ -112,10 +113,11 @@ def why_ranks_cannot_pause(case: Case, run: Run) -> str | None:
 
 def needs_ordinary_round(case: Case) -> bool:
     """Whether the suite judges something that a launch with pauses may not show rightly."""
-    seen_in_turns = (*SPEEDS, LOSS, MEMORY, HOST_MEMORY)
+    seen_in_turns = (*SPEEDS, LOSS, MEMORY, HOST_MEMORY, MEMORY_GROWTH)
     return any(
         rule.pattern or rule.limits or (rule.gates and name not in seen_in_turns)
         for name, rule in case.metrics.items()
+        if name not in case.counts  # they have a launch of their own
     )
 
 

@@ -12,6 +12,7 @@ from trainpace.model.metric import (
     DATA_TIME,
     GPU_UTILISATION,
     LOSS,
+    MEMORY_GROWTH,
     RUN_TIME,
     SPEED_CHECKS,
     SPEEDS,
@@ -27,8 +28,8 @@ from trainpace.model.metric import (
 from trainpace.model.round import Round
 from trainpace.model.run import Run
 from trainpace.model.units import speed_ratio
-from trainpace.stats.explanation import explained, run_warnings, start_needs_confirming
 from trainpace.stats.gates import Gate, gates
+from trainpace.stats.growth import growth_estimate
 from trainpace.stats.interval import (
     FALSE_ALARM_RATE,
     CheckedLimit,
@@ -45,6 +46,7 @@ from trainpace.stats.interval import (
     with_checks,
 )
 from trainpace.stats.samples import Pair, PairedSamples, samples
+from trainpace.stats.wording import explained, run_warnings, start_needs_confirming
 
 # These three are choices.
 _SPEED_SHARE = 0.6  # of a case's alpha, for its speed, where it has other gates too
@@ -166,6 +168,9 @@ def _assess_metric(
         estimate, significance, min_half_width = _against_seeds(sampled, gate, estimate, alpha)
         is_constant = len({*metric.base}) == len({*metric.head}) == 1
         repeats = estimate.error is not None and (is_constant or min_half_width > 0)
+    if name == MEMORY_GROWTH:
+        first, last = metric.steps or (0, 0)
+        estimate, repeats = growth_estimate(metric.base, metric.head, last - first), True
     if sampled.paired and not repeats and _has_a_say(gate, estimate):
         estimate = replace(estimate, noise=pair.round_noise(name, metric, alpha))
     judgement = judge_estimate(estimate, gate.better, gate.tolerance, significance, min_half_width)
@@ -338,6 +343,7 @@ _INCIDENTAL = (
     STARTUP_MEMORY,
     STARTUP_GPU_MEMORY,
     CURRENT_DEVICE_MEMORY,
+    MEMORY_GROWTH,
 )
 _NO_SPEED = "no step time or throughput was found on both sides; print one, or give a pattern"
 

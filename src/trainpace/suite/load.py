@@ -30,7 +30,15 @@ from trainpace.model.case import (
     sizes_of,
 )
 from trainpace.model.errors import TrainpaceError, did_you_mean
-from trainpace.model.metric import STANDARD, THROUGHPUT, Better, Metric, Summary, declaration
+from trainpace.model.metric import (
+    COUNTS,
+    STANDARD,
+    THROUGHPUT,
+    Better,
+    Metric,
+    Summary,
+    declaration,
+)
 from trainpace.model.units import (
     Quantity,
     convert,
@@ -530,8 +538,8 @@ def _check_metric(key: Key, name: str, entry: MetricTable) -> None:
     standard = STANDARD.get(name)
     if entry.scope and name != THROUGHPUT:
         raise SuiteError((*key, "scope"), f"is only for {THROUGHPUT}; remove this key")
-    if not standard and not entry.pattern:
-        near = difflib.get_close_matches(name.lower(), STANDARD, n=1, cutoff=0.85)
+    if not (standard or entry.pattern or name in COUNTS):
+        near = difflib.get_close_matches(name.lower(), [*STANDARD, *COUNTS], n=1, cutoff=0.85)
         if near and not entry.better:
             raise SuiteError(key, f"is not a standard metric. Did you mean '{near[0]}'?")
     if standard and entry.better not in (None, standard.better) and name != "loss":
@@ -539,6 +547,8 @@ def _check_metric(key: Key, name: str, entry: MetricTable) -> None:
             (*key, "better"), f"for {name}, {standard.better} is better; remove this key"
         )
     undirected = not (entry.better or declaration(name, entry.unit or "").better)
+    if name in COUNTS and not (entry.pattern or entry.unit) and (undirected or name != "flops"):
+        standard, undirected = COUNTS[name], False
     if undirected and (entry.gate is not False or entry.limit):
         raise SuiteError((*key, "better"), 'is missing; add better = "lower" or better = "higher"')
     unit = (standard and standard.unit) or entry.unit

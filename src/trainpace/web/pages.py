@@ -355,7 +355,7 @@ def assets() -> dict[str, str]:
     bokeh = html.bokeh_script()
     if bokeh is None:
         raise TrainpaceError(f"the dashboard needs the web extra; {html.INSTALL_HINT}")
-    shared = ("style.css", "page.js", "plot.js", "charts.js")
+    shared = ("style.css", "page.js", "plot.js", "charts.js", "flame.js")
     folder = resources.files(__package__).joinpath("static")
     return {
         html.BOKEH_FILE: bokeh,

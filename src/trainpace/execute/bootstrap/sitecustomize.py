@@ -29,6 +29,8 @@ _PATCHES = {
     "jax.experimental.pjit": ("jax", "patch_pjit"),
     "paddle": ("paddle", "patch"),
 }
+if os.environ.get("TRAINPACE_HOOK_PROFILE"):
+    _PATCHES["torch._dynamo.convert_frame"] = ("pytorch_profiling", "patch_dynamo")
 
 
 def _under(path: str, folder: str) -> bool:

@@ -1,0 +1,1 @@
+"""From the profiles of two sides to the causes of their difference."""

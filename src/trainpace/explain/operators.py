@@ -1,0 +1,92 @@
+"""The operators that are new, more frequent or slower, and the compilations that are new."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from trainpace.explain.costs import Costs, Mask
+from trainpace.explain.evidence import Evidence, Finding
+from trainpace.explain.excess import excess_of
+from trainpace.model.profile import Frame, Site
+
+_MOST_CAUSES = 3
+_COLLECTIVES = ("gloo:", "nccl:", "xccl:", "_c10d_functional::")
+_SAME_CALLS = 0.02  # a choice
+_LUCK = 3  # times a function's, as the profiler's few steps are no longer those that were timed
+
+
+def operator_findings(evidence: Evidence, rank: int) -> list[Finding]:
+    """An operator's shapes are taken together, so that a new shape is set against the old one."""
+    times, calls = (evidence.costs(f"operator_{what}", rank) for what in ("time", "calls"))
+    if not (times and calls):
+        return []
+    gains: defaultdict[str, float] = defaultdict(float)
+    for site, gain in zip(times.sites, times.gains.tolist(), strict=True):
+        gains[_name(site)] += gain
+    findings = []
+    for name in sorted(
+        filter(lambda n: evidence.matters(gains[n]), gains), key=lambda n: -gains[n]
+    ):
+        rows, called = _named(times, name), _named(calls, name)
+        number = calls.difference(called)
+        is_more = number.extra > _SAME_CALLS * number.base
+        is_reshaped = bool(calls.gains[called].max() > _SAME_CALLS * number.base)
+        is_other_work = is_more or is_reshaped
+        size = times.difference(rows, evidence.luck * (1 if is_other_work else _LUCK))
+        # More calls are a fact, however noisy their times are.
+        if not (size.is_shown or (evidence.extra is not None and is_other_work and number.high)):
+            continue
+        detail = "slower, with other inputs" if is_reshaped else "slower"
+        if is_more:
+            counts = f"{number.base:.3g} → {number.head:.3g} calls per step"
+            detail = f"{'more frequent' if number.base else 'new'}, {counts}"
+        site = times.sites[int(np.argmax(np.where(rows, times.gains, -np.inf)))]
+        cause = evidence.cause("operator", site.operator, _line(evidence, name, rank), size, "s")
+        is_wait = name.startswith(_COLLECTIVES) and not is_other_work
+        findings.append(Finding(replace(cause, detail=detail), size.extra, rank, is_wait))
+    return findings[:_MOST_CAUSES]
+
+
+def compile_findings(evidence: Evidence, rank: int) -> Iterator[Finding]:
+    counts, times = (evidence.costs(name, rank) for name in ("compiles", "compile_time"))
+    if counts and times and counts.gains.sum() > 0:
+        size = times.difference()
+        if evidence.matters(size.extra):
+            number, frame = counts.difference(), _most_excess(counts)
+            cause = evidence.cause("compile", "recompilation", frame, size, "s")
+            detail = f"{number.base:.3g} → {number.head:.3g} compilations per step"
+            yield Finding(replace(cause, detail=detail), size.extra, rank)
+    first = evidence.costs("first_compiles", rank)
+    if first and evidence.extra and 0 < first.base.sum() < first.head.sum():
+        size, frame = first.difference(), _most_excess(first)
+        cause = evidence.cause("compile", "compilations in the warm-up", frame, size, "")
+        detail = "graph breaks and failed guards add to them"
+        yield Finding(replace(cause, detail=detail), 0.0, rank)
+
+
+def _name(site: Site) -> str:
+    return site.operator.partition(" on ")[0]
+
+
+def _named(costs: Costs, name: str) -> Mask:
+    return costs.where(lambda site: _name(site) == name)
+
+
+def _line(evidence: Evidence, name: str, rank: int) -> Frame | None:
+    """That calls the operator more often than before; or else its only line."""
+    is_collective = name.startswith(_COLLECTIVES)
+    counts = evidence.costs("collectives" if is_collective else "operators", rank)
+    if counts is None:
+        return None
+    counts = counts if is_collective else counts.only(_named(counts, name))
+    used = [site for site, row in zip(counts.sites, counts.head, strict=True) if row.any()]
+    only = used[0].stack[-1] if len(used) == 1 and used[0].stack else None
+    return _most_excess(counts) or only
+
+
+def _most_excess(costs: Costs) -> Frame | None:
+    excess = excess_of(costs)
+    stack = costs.sites[int(excess.argmax())].stack if excess.any() else ()
+    return stack[-1] if stack else None

@@ -1,0 +1,206 @@
+"""What the hooks of a real launch measure, in each of their instruments."""
+
+import textwrap
+
+import pytest
+from support.hooked import toy
+from support.project import Project
+
+from trainpace.execute.job import Job
+from trainpace.execute.local import LocalExecutor
+from trainpace.explain.counts import count_series
+from trainpace.model.case import Case
+from trainpace.model.machine import RunEnvironment
+from trainpace.model.profile import Window
+from trainpace.model.run import StepScale
+
+
+def profile_of(project, script, *windows, scale=None, **params):
+    project.write({"train.py": script})
+    case = Case("a", "python train.py", params, timeout=300)
+    windows = [Window(*window) for window in windows]
+    job = Job(case, RunEnvironment(project.folder), 1, scale=scale or StepScale(), profile=windows)
+    run = LocalExecutor(project / "logs").launch(job)
+    assert (run.status, run.warnings) == ("ok", ()), run.tail
+    return run.profile
+
+
+def totals(profile, measure, key, rank=0, window=-1):
+    found = {}
+    for site, amount in list(profile.amounts[measure, rank].values())[window].items():
+        found[key(site)] = found.get(key(site), 0) + amount
+    return found
+
+
+def leaf(site):
+    return site.stack[-1].function if site.stack else None
+
+
+def line(site):
+    return site.stack[-1].code if site.stack else None
+
+
+LOOP = """
+    def waits():
+        time.sleep(0.02)
+    def works():
+        return sum(range(10**6))  # one call of native code
+    {before}
+    for step in range(12):
+        waits(), works()
+        update()
+"""
+
+
+def test_stacks_have_sleep_and_native_calls_per_step(project):
+    script = toy(LOOP.format(before=""))
+    profile = profile_of(project, script, ("stacks", 2, 10), scale=StepScale(updates=1))
+    seconds = totals(profile, "time", leaf)
+    assert seconds["waits"] >= 0.018
+    assert seconds["works"] > 0.002
+    (site, *_) = (s for s in profile.amounts["time", 0][0] if leaf(s) == "waits")
+    assert [(f.file, f.function, f.code) for f in site.stack] == [
+        ("train.py", "<module>", "waits(), works()"),
+        ("train.py", "waits", "time.sleep(0.02)"),
+    ]
+
+
+def test_a_step_of_several_updates_has_the_time_of_all(project):
+    profile = profile_of(project, toy(LOOP.format(before="")), ("stacks", 1, 3), scale=StepScale(4))
+    assert totals(profile, "time", leaf)["waits"] >= 4 * 0.018
+
+
+def test_the_script_keeps_its_own_timer(project):
+    before = "import signal; rings = []; signal.signal(14, lambda *_: rings.append(1))"
+    before += "; signal.setitimer(0, 0.1)"
+    script = toy(LOOP.format(before=before)) + "assert rings == [1]"
+    assert totals(profile_of(project, script, ("stacks", 1, 11)), "time", leaf)["waits"]
+
+
+def test_an_instrument_that_fails_says_why_and_the_job_goes_on(project):
+    script = "import threading\n" + toy(
+        "threading.Thread(target=lambda: [update() for _ in range(9)]).start()"
+    )
+    profile = profile_of(project, script, ("stacks", 1, 4), ("compiles", 4, 8))
+    assert profile.faults == {"stacks": "stacks are sampled only where the main thread trains"}
+    assert profile.ranks("compiles") == [0]
+
+
+def test_python_objects_are_traced_from_the_start_to_the_line_that_holds_them(project):
+    script = """
+        table, kept = bytearray(3 << 20), []
+        for step in range(9):
+            kept.append(bytearray(1 << 20))
+            freed = len(bytearray(5 << 20))
+            update()
+    """
+    profile = profile_of(project, toy(script), ("memory", 1, 2), ("memory", 2, 8))
+    held = [totals(profile, "held", line, window=window) for window in (0, 1)]
+    assert [round(each["kept.append(bytearray(1 << 20))"]) for each in held] == [2, 8]
+    assert round(held[1]["table, kept = bytearray(3 << 20), []"]) == 3
+    assert "freed = len(bytearray(5 << 20))" not in held[1]
+
+
+TORCH = """
+import os, time, torch
+from torch import nn
+
+class Slow(torch.utils.data.Dataset):
+    def __len__(self):
+        return 60
+    def __getitem__(self, index):
+        time.sleep(0.005)
+        return torch.ones(4) * torch.rand(1).item()
+
+torch.distributed.init_process_group("gloo")
+net = nn.Sequential(nn.Linear(4, 8), nn.Linear(8, 8), nn.Linear(8, 1))
+model = nn.parallel.DistributedDataParallel(net)
+optimizer = torch.optim.AdamW(net.parameters())
+square = torch.compile(lambda x: x * x, backend="eager")
+for step, x in enumerate(torch.utils.data.DataLoader(Slow(), 2, num_workers=1), 1):
+    loss = square(model(x)).mean()
+    loss.backward()
+    norms = [p.grad.norm().tolist() for p in net.parameters()]
+    shown = loss.detach().cpu().numpy()
+    if loss > 1e9:
+        break
+    positive = x[x > 0]
+    step == 12 and square(torch.ones(3, 3, 3))
+    optimizer.step()
+    optimizer.zero_grad()
+torch.distributed.destroy_process_group()
+"""
+
+
+@pytest.fixture(scope="module")
+def pytorch(tmp_path_factory):
+    pytest.importorskip("torch")
+    counts = [("counts", step, step + 1) for step in (4, 5, 6)]
+    windows = [("warm_up", 1, 4), *counts, ("stacks", 7, 20), ("operators", 20, 24)]
+    return profile_of(Project(tmp_path_factory.mktemp("torch")), TORCH, *windows, devices="1")
+
+
+def test_syncs_are_counted_on_a_cpu_without_the_optimizers_own(pytorch):
+    assert totals(pytorch, "host_syncs", line) == {
+        "norms = [p.grad.norm().tolist() for p in net.parameters()]": 6,
+        "shown = loss.detach().cpu().numpy()": 1,
+        "if loss > 1e9:": 1,
+        "positive = x[x > 0]": 1,
+    }
+
+
+def test_counts_are_the_same_in_every_step(pytorch):
+    counts = count_series(pytorch)
+    assert not pytorch.faults
+    assert all(len({*counts[name].values}) == 1 for name in counts)
+    # Each product is made once forwards and twice backwards, but the input needs no gradient.
+    assert counts["flops"].value == 2 * 2 * (2 * 4 * 8 + 3 * 8 * 8 + 3 * 8 * 1)
+    assert counts["collectives"].value == 1
+    assert counts["allocated"].value > 0
+
+
+def test_the_backward_pass_is_charged_to_its_forward_line(pytorch):
+    assert list(totals(pytorch, "flops", line)) == ["loss = square(model(x)).mean()"]
+
+
+def test_only_a_new_shape_compiles_again(pytorch):
+    assert totals(pytorch, "first_compiles", line) == {"loss = square(model(x)).mean()": 1}
+    assert totals(pytorch, "compiles", line) == {
+        "step == 12 and square(torch.ones(3, 3, 3))": 1 / 13
+    }
+
+
+def test_operators_have_their_types_and_shapes(pytorch):
+    calls = totals(pytorch, "operator_calls", lambda site: site.operator)
+    assert calls["aten::addmm on float32[8], float32[2,4], float32[4,8]"] == 1
+    assert [n for name, n in calls.items() if name.startswith("gloo:all_reduce")] == [1]
+    assert not [name for name in calls if name.startswith("aten::linear")]
+
+
+def test_a_loaders_worker_is_sampled_while_it_fetches(pytorch):
+    assert totals(pytorch, "worker_time", leaf)["Slow.__getitem__"] > 0.005
+
+
+def test_imported_packages_have_their_versions(pytorch):
+    import torch
+
+    assert pytorch.packages["torch"] == ("torch", torch.__version__)
+    assert "pytest" not in pytorch.packages
+
+
+def test_a_graph_that_is_kept_is_held_by_the_line_that_made_it(project):
+    pytest.importorskip("torch")
+    script = """
+        import torch
+        weights = torch.zeros(512, 512, requires_grad=True)
+        optimizer, kept = torch.optim.SGD([weights], 0.1), []
+        for step in range(9):
+            kept.append(weights.exp().sum())
+            (weights.repeat(4, 1) + 1).sum().backward()
+            optimizer.step()
+    """
+    profile = profile_of(project, textwrap.dedent(script), ("memory", 1, 2), ("memory", 2, 8))
+    held, peak = (totals(profile, measure, line) for measure in ("held", "peak"))
+    assert round(held["kept.append(weights.exp().sum())"]) == 8
+    passing = "(weights.repeat(4, 1) + 1).sum().backward()"
+    assert (round(held[passing]), round(peak[passing])) == (1, 9)
