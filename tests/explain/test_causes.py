@@ -158,3 +158,36 @@ def test_a_recompilation_is_named_by_its_line():
     }
     (cause,) = explained(base, head, 5).why
     assert (cause.kind, cause.code) == ("compile", "w = step(w, rate)")
+
+
+def test_a_line_that_only_calls_a_new_name_is_no_cause_beside_a_real_one():
+    mixing = "main:y = model(x) > forward:h = self.mix(x) > mix:return attention(h) @ h"
+    pooling = "main:y = model(x) > forward:return h.mean(1)"
+    renamed = mixing.replace("mix", "blend").replace("attention", "scores")
+    head = {BACKWARD: 12, renamed: 4, pooling.replace("h.mean", "h.sort()[0].mean"): 5.2}
+    (cause,) = explained({BACKWARD: 12, mixing: 4, pooling: 0.2}, head, 5).why
+    assert (cause.code, cause.extra) == ("return h.sort()[0].mean(1)", pytest.approx(0.005, 0.1))
+
+
+def test_a_caller_that_leads_to_a_cause_comes_after_it():
+    base = {"main:load() > lib.get:return self.rows[i] > lib.decode:open(file)": 0.2}
+    head = {"main:load() > lib.get:return self.all(i) > lib.each:f(r) > lib.decode:open(file)": 8}
+    head |= {"main:load() > lib.get:return self.all(i) > lib.each:f(r)": 1}
+    assert names(explained(USUAL | base, USUAL | head, 8.8)) == ["decode", "each"]
+
+
+def test_a_worker_that_nothing_waits_for_does_not_outrank_the_loops_own_cause():
+    work = "load:image = decode(path)"
+    base = {"time": USUAL, "worker_time": {work: 2}}
+    head = {"time": USUAL | {MASK: 5}, "worker_time": {work: 15}}
+    assert names(explained(base, head, 4)) == ["mask"]
+
+
+def test_windows_in_which_the_profiler_slowed_the_operators_are_left_out():
+    def side(calls, times):
+        name = "# aten::mul on float32[4]"
+        time = USUAL | {BACKWARD: 12 + 4 * calls}
+        return {"time": time, "operator_calls": {name: calls}, "operator_time": {name: times}}
+
+    (cause,) = explained(side(0, 0), side(1, [4] * 5 + [40] * 7), 4).why
+    assert cause.head == pytest.approx(0.004, rel=0.1)

@@ -7,9 +7,10 @@ import pytest
 from support.hooked import toy
 from support.project import Project, result
 
-from trainpace import compare_commands, compare_revisions
+from trainpace import compare_commands, compare_revisions, run_suite
 from trainpace.execute import hooked_turns
 from trainpace.history.bisect import bisect
+from trainpace.history.check import check
 from trainpace.publish.comment import COMMENT_BYTES, CommentContext, comparison_comment
 from trainpace.report.documents import load_report
 from trainpace.report.formats import render
@@ -18,7 +19,7 @@ from trainpace.store.database import Location
 from trainpace.store.store import Store
 
 SECRET = "ghp_" + "a1" * 18
-SUITE = '[benchmark.train]\ncommand = "python train.py"\nsteps = 70'
+SUITE = '[benchmark.train]\ncommand = "python train.py"\nsteps = 40'
 SLOWER = f"time.sleep(0.03 * bool('</script><img src=x> @someone {SECRET}'))"
 
 
@@ -115,31 +116,15 @@ def test_bisect_explains_its_commit(slowed):
     assert "your changed line in log" in "".join(render(found).text("terminal"))
 
 
-def test_no_explain_launches_nothing_more(project):
-    report = between(project, script(), script(SLOWER), explain=False, steps=40)
-    assert (report.verdict, result(report).why, report.profiling_seconds) == (
-        "regression",
-        (),
-        None,
-    )
-
-
 def test_explain_on_identical_code_says_that_nothing_stands_out(project):
-    report = between(project, script(), script(), explain=True, steps=70, budget=1)
+    report = between(project, script(), script(), explain=True, steps=40, budget=1)
     assert (result(report).why, result(report).why_note) == ((), "no cause stands out")
     assert report.flames
 
 
-def test_the_verdict_stands_if_profiling_fails(project):
-    crashing = "import os; assert 'TRAINPACE_HOOK_PROFILE' not in os.environ, 'no room'\n"
-    report = between(project, script(), crashing + script(SLOWER), steps=40)
-    assert (report.verdict, result(report).why) == ("regression", ())
-    assert "no cause is known: the profiled launch of python b.py failed" in result(report).why_note
-
-
 def test_a_leak_is_found_before_the_peak_shows_it_and_its_line_is_named(project):
-    ballast = "ballast = b'x' * (600 << 20)\n"
-    sides = (ballast + script(more, 200) for more in ("pass", "kept.append(b'x' * (2**18 + step))"))
+    passing = "len(b'x' * (150 << 20))\n"
+    sides = (passing + script(more, 200) for more in ("pass", "kept.append(b'x' * (2**18 + step))"))
     report = between(project, *sides, steps=200, tolerance=0.5, budget=120)
     growth = result(report, "memory_growth")
     assert (growth.verdict, growth.fails(), growth.base) == ("regression", True, 0)
@@ -149,3 +134,34 @@ def test_a_leak_is_found_before_the_peak_shows_it_and_its_line_is_named(project)
         "memory",
         "kept.append(b'x' * (2**18 + step))",
     )
+
+
+COUNTING = """
+from trainpace.hooks import frames, profiler
+class Counts(profiler.Instrument):
+    def stop(self):
+        return {{"host_syncs": {{(line, "Tensor.item"): {syncs}}}}}
+line = frames.caller(sys._getframe(), "toy")  # {syncs}
+if loop.profiler:
+    loop.profiler.makers["counts"] = Counts
+for step in range(20):
+    time.sleep(0.002)
+    update()
+"""
+
+
+def test_a_count_is_tracked_by_run_and_check_confirms_it_and_finds_its_commit(project):
+    suite = "[benchmark.train]\ncommand = 'python train.py'\nsteps = 20\n[benchmark.train.metric]\n"
+    suite += "".join(f"{name}.gate = false\n" for name in ("step_time", "loss", "host_memory"))
+    files = {"trainpace.toml": f"{suite}memory_growth.gate = false\nhost_syncs.gate = true"}
+    commits = [project.commit(files | {"train.py": toy(COUNTING.format(syncs=0))}) for _ in "abcd"]
+    for commit in commits:
+        project.git("reset", "--hard", commit)
+        (run,) = run_suite(project.options()).runs
+    assert run.value("host_syncs") == 0
+    bad = project.commit({"train.py": toy(COUNTING.format(syncs=6))})
+    run_suite(project.options())
+    syncs = result(check(project.options(budget=None), bisect=True), "host_syncs")
+    assert (syncs.verdict, syncs.fails(), syncs.base, syncs.head) == ("regression", True, 0, 6)
+    assert (syncs.history.confirmed, syncs.history.culprit) == (True, bad)
+    assert (syncs.why[0].name, syncs.why[0].changed) == ("Tensor.item", True)

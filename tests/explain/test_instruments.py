@@ -1,6 +1,8 @@
 """What the hooks of a real launch measure, in each of their instruments."""
 
+import sys
 import textwrap
+from pathlib import Path
 
 import pytest
 from support.hooked import toy
@@ -15,9 +17,9 @@ from trainpace.model.profile import Window
 from trainpace.model.run import StepScale
 
 
-def profile_of(project, script, *windows, scale=None, **params):
+def profile_of(project, script, *windows, scale=None, python="python", **params):
     project.write({"train.py": script})
-    case = Case("a", "python train.py", params, timeout=300)
+    case = Case("a", f"{python} train.py", params, timeout=300)
     windows = [Window(*window) for window in windows]
     job = Job(case, RunEnvironment(project.folder), 1, scale=scale or StepScale(), profile=windows)
     run = LocalExecutor(project / "logs").launch(job)
@@ -70,6 +72,16 @@ def test_a_step_of_several_updates_has_the_time_of_all(project):
     assert totals(profile, "time", leaf)["waits"] >= 4 * 0.018
 
 
+def test_python_3_8_is_profiled_too(project):
+    python = Path(sys.prefix, "python3.8/bin/python")
+    if not python.exists():
+        pytest.skip("Python 3.8 is absent; .ci/programs installs it")
+    windows = ("stacks", 1, 5), ("memory", 5, 9)
+    profile = profile_of(project, toy(LOOP.format(before="")), *windows, python=python)
+    assert (profile.faults, profile.ranks("held")) == ({}, [0])
+    assert totals(profile, "time", leaf)["waits"] >= 0.018
+
+
 def test_the_script_keeps_its_own_timer(project):
     before = "import signal; rings = []; signal.signal(14, lambda *_: rings.append(1))"
     before += "; signal.setitimer(0, 0.1)"
@@ -77,28 +89,80 @@ def test_the_script_keeps_its_own_timer(project):
     assert totals(profile_of(project, script, ("stacks", 1, 11)), "time", leaf)["waits"]
 
 
+def test_native_code_is_charged_to_its_own_line_though_python_checks_for_no_signal_there(project):
+    script = """
+        import numpy
+        matrix = numpy.ones((300, 300), int)
+        def product():
+            return matrix @ matrix
+        def callback(_):
+            return 0
+        for step in range(6):
+            product()
+            list(map(callback, map(sum, [range(10**6)])))
+            update()
+    """
+    seconds = totals(profile_of(project, toy(script), ("stacks", 1, 5)), "time", leaf)
+    assert seconds["product"] > 0.002
+    assert seconds.get("callback", 0) < seconds["<module>"]
+
+
+def test_a_loop_in_another_thread_is_sampled_too(project):
+    script = toy("""
+        import threading
+        def train():
+            for step in range(9):
+                time.sleep(0.02)
+                update()
+        threading.Thread(target=train).start()
+    """)
+    assert totals(profile_of(project, script, ("stacks", 1, 8)), "time", leaf)["train"] > 0.01
+
+
 def test_an_instrument_that_fails_says_why_and_the_job_goes_on(project):
-    script = "import threading\n" + toy(
-        "threading.Thread(target=lambda: [update() for _ in range(9)]).start()"
-    )
+    script = toy("loop.profiler.makers['stacks'] = lambda: 1 / 0\n[update() for _ in range(9)]")
     profile = profile_of(project, script, ("stacks", 1, 4), ("compiles", 4, 8))
-    assert profile.faults == {"stacks": "stacks are sampled only where the main thread trains"}
+    assert profile.faults == {"stacks": "division by zero"}
     assert profile.ranks("compiles") == [0]
 
 
-def test_python_objects_are_traced_from_the_start_to_the_line_that_holds_them(project):
+def test_a_long_line_is_not_cut_within_a_word_that_may_be_a_secret(project):
+    text = f"time.sleep(0.02)  # {'x' * 170} ghp_{'a1' * 18}"
+    profile = profile_of(project, toy(f"for _ in range(4):\n {text}\n update()"), ("stacks", 1, 3))
+    assert f"{text.rpartition(' ')[0]} …" in totals(profile, "time", line)
+
+
+def test_memory_is_charged_to_the_line_that_took_it_at_the_start_or_that_keeps_it(project):
     script = """
-        table, kept = bytearray(3 << 20), []
+        table, kept = [b'x'.ljust(30 << 20), time.sleep(0.05)], []
         for step in range(9):
             kept.append(bytearray(1 << 20))
             freed = len(bytearray(5 << 20))
             update()
     """
     profile = profile_of(project, toy(script), ("memory", 1, 2), ("memory", 2, 8))
-    held = [totals(profile, "held", line, window=window) for window in (0, 1)]
-    assert [round(each["kept.append(bytearray(1 << 20))"]) for each in held] == [2, 8]
-    assert round(held[1]["table, kept = bytearray(3 << 20), []"]) == 3
-    assert "freed = len(bytearray(5 << 20))" not in held[1]
+    first, last = (totals(profile, "held", line, window=window) for window in (0, 1))
+    kept = "kept.append(bytearray(1 << 20))"
+    assert round(last[kept] - first[kept]) == 6
+    assert last[script.split("\n")[1].strip()] == pytest.approx(30, abs=2)
+    assert last.get("freed = len(bytearray(5 << 20))") == first.get(
+        "freed = len(bytearray(5 << 20))"
+    )
+
+
+def test_jax_recompiles_at_the_line_that_passes_a_new_static_value(project):
+    pytest.importorskip("jax")
+    script = """
+        import jax
+        def train(w, rate):
+            return w - rate * jax.grad(lambda w: (w * w).sum())(w)
+        train, w = jax.jit(train, static_argnums=1), jax.numpy.ones(3)
+        for step in range(20):
+            w = train(w, 0.1 / (1 + step // 8))
+    """
+    profile = profile_of(project, textwrap.dedent(script), ("stacks", 3, 19))
+    assert totals(profile, "compiles", line) == {"w = train(w, 0.1 / (1 + step // 8))": 2 / 16}
+    assert list(count_series(profile)) == ["compiles"]
 
 
 TORCH = """
@@ -200,7 +264,10 @@ def test_a_graph_that_is_kept_is_held_by_the_line_that_made_it(project):
             optimizer.step()
     """
     profile = profile_of(project, textwrap.dedent(script), ("memory", 1, 2), ("memory", 2, 8))
-    held, peak = (totals(profile, measure, line) for measure in ("held", "peak"))
-    assert round(held["kept.append(weights.exp().sum())"]) == 8
-    passing = "(weights.repeat(4, 1) + 1).sum().backward()"
+    held, peak = (
+        totals(profile, measure, lambda site: (line(site), site.operator))
+        for measure in ("held", "peak")
+    )
+    assert round(held["kept.append(weights.exp().sum())", "tensors"]) == 8
+    passing = "(weights.repeat(4, 1) + 1).sum().backward()", "tensors"
     assert (round(held[passing]), round(peak[passing])) == (1, 9)

@@ -57,5 +57,6 @@ def store_runs(project, nights, case="net", start=0):
             "commit": commit_of(night),
             "mainline": True,
         }
-        entries.append(StoredRun(Run(case, "ok", found), Context(**context | settings)))
+        run = Run(case, "ok", found, first_step=0, last_step=len(curve) - 1)
+        entries.append(StoredRun(run, Context(**context | settings)))
     Store(Location.of(str(project / ".trainpace"))).add(entries)

@@ -289,3 +289,10 @@ def test_a_month_of_oneflow_night_by_night(project, shared_data):
     assert finding.commit == "ad9aa8c"
     rises = {one.case: one.after - one.before for one in finding.changes}
     assert (set(rises.values()), sum(case.endswith("1n1g") for case in rises)) == ({6}, 6)
+
+
+@pytest.mark.parametrize(("growth", "verdict"), [(0.05, "unchanged"), (1.0, "regression")])
+def test_after_nights_of_no_growth_only_a_plain_leak_fails(project, growth, verdict):
+    nights = [({"memory_growth": [value] * 200}, {}) for value in [0.0] * 8 + [growth]]
+    store_runs(project, nights)
+    assert result(check(project.options()), "memory_growth").verdict == verdict

@@ -6,6 +6,7 @@ from support.dashboards import HOSTILE, entry, store_of
 from support.project import prints_time
 
 from trainpace.cli.invocation import command_line
+from trainpace.model.causes import Flame, FlameNode
 from trainpace.model.comparison import HistoryContext, Report, Result, Side
 from trainpace.model.outcomes import Measurement
 from trainpace.model.run import Run, Series
@@ -122,3 +123,19 @@ def test_the_command_in_a_report_has_no_secret(monkeypatch):
     monkeypatch.setattr(sys, "argv", ["trainpace", "compare", *words])
     expected = "trainpace compare --store 'postgresql://ci:***@db/pace' --command 't.py --key ***'"
     assert command_line() == expected
+
+
+def test_a_flame_graph_is_searched_and_zoomed_and_its_names_stay_text(tab, tmp_path):
+    nodes = [(0, "main", 0.01, 0.02), (1, HOSTILE, 0.002, 0.012), (2, "mask", 0.001, 0.011)]
+    nodes.append((1, "backward", 0.008, 0.008))
+    flame = Flame("a", "", tuple(FlameNode(depth, name, "a.py:1", *s) for depth, name, *s in nodes))
+    page = opened(tab, tmp_path / "r.html", html(render(Report((SLOWER,), flames=(flame,)))))
+    boxes, mask = page.locator(".frames button"), page.get_by_role("button", name="mask")
+    assert (boxes.count(), page.locator("img, [onerror]").count()) == (5, 0)
+    whole = boxes.first.bounding_box()["width"]
+    assert mask.bounding_box()["width"] == pytest.approx(0.55 * whole, abs=2)
+    page.fill(".flame input", "MASK")
+    assert page.locator(".frames button:not(.dimmed)").all_inner_texts() == ["mask"]
+    assert "1.000 ms → 11.00 ms" in page.inner_text(".flame output")
+    mask.click()
+    assert (boxes.count(), mask.bounding_box()["width"]) == (4, pytest.approx(whole, abs=2))

@@ -17,7 +17,7 @@ _MOST_CAUSES = 6
 _MOST_PACKAGES = 5
 _ENOUGH = 0.6  # of a change; once other causes hold that, no place of waiting is named
 _PROCESSES = {"loader workers": "worker_time", "another thread": "thread_time"}
-_INSTRUMENTS = {"stacks": "stacks", "operators": "operators", "memory": "memory"}
+_INSTRUMENTS = ("stacks", "operators", "memory")
 
 
 def explain_speed(result: Result, evidence: Evidence) -> tuple[Result, list[Flame]]:
@@ -34,7 +34,7 @@ def explain_speed(result: Result, evidence: Evidence) -> tuple[Result, list[Flam
 
 def explain_memory(result: Result, evidence: Evidence) -> Result:
     extra = (result.head or 0.0) - (result.base or 0.0)
-    causes = memory_causes(evidence, result.metric, extra) if extra > 0 else []
+    causes = memory_causes(evidence, result) if extra > 0 else []
     held = sum(cause.extra for cause in causes)
     return _with_causes(result, evidence, causes, max(1 - held / extra, 0.0) if extra > 0 else None)
 
@@ -43,13 +43,13 @@ def _with_causes(
     result: Result, evidence: Evidence, causes: Sequence[Cause], unexplained: float | None
 ) -> Result:
     faults = {**evidence.base.faults, **evidence.head.faults}
-    notes = [f"no {name} were profiled: {faults[name]}" for name in _INSTRUMENTS if name in faults]
+    notes = [f"profiling {name} failed: {faults[name]}" for name in _INSTRUMENTS if name in faults]
     packages = _packages(evidence, causes) if causes or unexplained else []
     return replace(
         result,
         why=(*causes, *packages),
         unexplained=unexplained,
-        why_note="; ".join([*["no cause stands out"] * (not causes), *notes]) or None,
+        why_note=notes[0] if notes else None if causes else "no cause stands out",
     )
 
 
@@ -67,8 +67,8 @@ def _ranked(evidence: Evidence) -> list[Finding]:
     working = [finding for finding in findings if not finding.is_wait]
     if working and _accounted(working) >= _ENOUGH * (evidence.extra or 0.0):
         findings = working
-    findings.sort(key=lambda finding: (finding.is_wait, -_weight(finding, findings)))
-    return findings[:_MOST_CAUSES]
+    ranked = sorted(findings, key=lambda finding: (finding.is_wait, -_weight(finding, findings)))
+    return ranked[:_MOST_CAUSES]
 
 
 def _weight(finding: Finding, findings: Sequence[Finding]) -> float:
@@ -76,7 +76,8 @@ def _weight(finding: Finding, findings: Sequence[Finding]) -> float:
     comes after a function that is nearly as large."""
     if finding.is_caller:
         functions = (f for f in findings if f.cause.kind == "function" and not f.is_caller)
-        return max((f.seconds for f in functions), default=finding.seconds) * 0.999
+        largest = max((f.seconds for f in functions), default=finding.seconds)
+        return min(finding.seconds, largest * 0.999)
     return finding.seconds * (_ENOUGH if finding.cause.kind == "operator" else 1.0)
 
 

@@ -16,6 +16,7 @@ Mask = NDArray[np.bool_]
 # At each end. A cause is the most striking of some dozens of candidates, so this is a Bonferroni
 # share of the 5% of reports on identical code that may name one.
 _ALPHA = 0.001
+_LUCK_OF_EXTRA = 0.04  # what one side alone has varies between launches too; a choice
 MIN_WINDOWS = 4  # for an interval; a choice
 
 
@@ -97,6 +98,7 @@ class Costs:
         if self.windows < MIN_WINDOWS:
             return Difference(*means)
         error = float((head - base).std(ddof=1)) / math.sqrt(self.windows)
-        reach = math.hypot(-stdtrit(self.windows - 1, _ALPHA) * error, luck * min(means))
         extra = means[1] - means[0]
+        by_luck = luck * min(means), min(luck, _LUCK_OF_EXTRA) * extra
+        reach = math.hypot(-stdtrit(self.windows - 1, _ALPHA) * error, *by_luck)
         return Difference(*means, max(extra - reach, -means[0]), extra + reach)

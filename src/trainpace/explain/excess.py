@@ -5,29 +5,47 @@ the same line under the nearest common caller, and then anything under it. So a 
 renamed, wrapped or moved has no excess, and nor has a line that was reworded at the same cost.
 """
 
+import functools
+import re
 from collections import defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 
 import numpy as np
 
 from trainpace.explain.costs import Costs
-from trainpace.model.profile import Site
 from trainpace.model.run import Floats
+
+_NAME = re.compile(r"[^\W\d]\w*")
 
 
 def excess_of(costs: Costs) -> Floats:
     """For each site. It adds up to the whole difference, or to zero if the head costs less."""
-    gains = costs.gains
-    paths = [_path(site) for site in costs.sites]
-    leaves = [(site.stack[-1].code if site.stack else "", site.operator) for site in costs.sites]
+    gains, plain = costs.gains, _without_renaming(costs)
+    # Each function and then its line, so that two lines of one function have a common start.
+    paths = [
+        tuple(part for f in site.stack for part in (plain(f.module, f.function), plain(f.code)))
+        for site in costs.sites
+    ]
+    leaves = [(path[-1:], site.operator) for path, site in zip(paths, costs.sites, strict=True)]
     _cancel(gains, paths, leaves)
     _cancel(gains, paths, [None] * len(paths))
     return np.maximum(gains, 0.0)
 
 
-def _path(site: Site) -> tuple[Hashable, ...]:
-    """Each function and then its line, so that two lines of one function have a common start."""
-    return tuple(part for f in site.stack for part in ((f.module, f.function), f.code))
+def _without_renaming(costs: Costs) -> Callable[..., str]:
+    """Gives texts with a blank for each name that only one side has."""
+
+    def names(side: Floats) -> set[str]:
+        frames = {f for row in np.flatnonzero(side.any(axis=1)) for f in costs.sites[row].stack}
+        return {name for f in frames for name in _NAME.findall(f"{f.module} {f.function} {f.code}")}
+
+    common = names(costs.base) & names(costs.head)
+
+    @functools.cache
+    def plain(*texts: str) -> str:
+        return _NAME.sub(lambda name: name[0] if name[0] in common else "_", " ".join(texts))
+
+    return plain
 
 
 def _cancel(

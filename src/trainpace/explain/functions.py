@@ -5,6 +5,7 @@ time, and the share of its own time that is extra. Of those that score nearly th
 is named. The constants are choices.
 """
 
+import math
 import re
 from collections import defaultdict
 from collections.abc import Iterator
@@ -51,7 +52,10 @@ def function_findings(evidence: Evidence, rank: int) -> list[Finding]:
     costs = evidence.costs("time", rank)
     findings = list(_findings(evidence, costs, rank)) if costs else []
     waits_for_helper = any(_WAITS.match(finding.cause.where or "") for finding in findings)
-    for measure, process in _HELPERS.items() if findings or evidence.extra else ():
+    # Unless the loop waits for a helper, that can hold no more of a change than the loop has left.
+    held = sum(each.seconds for each in findings if not (each.is_wait or each.is_caller))
+    room = math.inf if waits_for_helper or evidence.extra is None else evidence.extra - held
+    for measure, process in _HELPERS.items() if evidence.matters(room) else ():
         if not (costs := evidence.costs(measure, rank)):
             continue
         if not waits_for_helper:  # a thread that sleeps does so for as long as a step takes
@@ -60,7 +64,9 @@ def function_findings(evidence: Evidence, rank: int) -> list[Finding]:
             )
         for finding in _findings(evidence, costs, rank):
             cause = replace(finding.cause, process=process)
-            findings.append(replace(finding, cause=cause, is_wait=False))
+            findings.append(
+                replace(finding, cause=cause, seconds=min(finding.seconds, room), is_wait=False)
+            )
     return findings
 
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from trainpace.explain.costs import Costs, Mask
+from trainpace.explain.costs import MIN_WINDOWS, Costs, Mask
 from trainpace.explain.evidence import Evidence, Finding
 from trainpace.explain.excess import excess_of
 from trainpace.model.profile import Frame, Site
@@ -22,6 +22,7 @@ def operator_findings(evidence: Evidence, rank: int) -> list[Finding]:
     times, calls = (evidence.costs(f"operator_{what}", rank) for what in ("time", "calls"))
     if not (times and calls):
         return []
+    times = _least_disturbed(times, evidence.costs("time", rank))
     gains: defaultdict[str, float] = defaultdict(float)
     for site, gain in zip(times.sites, times.gains.tolist(), strict=True):
         gains[_name(site)] += gain
@@ -64,6 +65,17 @@ def compile_findings(evidence: Evidence, rank: int) -> Iterator[Finding]:
         cause = evidence.cause("compile", "compilations in the warm-up", frame, size, "")
         detail = "graph breaks and failed guards add to them"
         yield Finding(replace(cause, detail=detail), 0.0, rank)
+
+
+def _least_disturbed(times: Costs, steps: Costs | None) -> Costs:
+    """The profiler's records break the heap up, until each new tensor needs fresh pages. That
+    shows in windows whose operators take longer than a whole step did before."""
+    if steps is None:
+        return times
+    sides = ((times.base, steps.base), (times.head, steps.head))
+    shares = np.max([own.sum(0) / (whole.sum(0).mean() or 1.0) for own, whole in sides], axis=0)
+    kept = np.argsort(shares)[: max(int((shares <= 1).sum()), MIN_WINDOWS)]
+    return replace(times, base=times.base[:, kept], head=times.head[:, kept])
 
 
 def _name(site: Site) -> str:

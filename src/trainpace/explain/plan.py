@@ -12,12 +12,12 @@ _WARM_UP = 10  # by which Dynamo has met its limit of eight recompilations
 _COUNTED = 20  # so that what is done every tenth step shows
 _FEWEST_COUNTED = 3
 _STACK_WINDOWS = 12
-_OPERATOR_WINDOWS = 6
-_MOST_OPERATOR_RECORDS = 4  # in a window
-_MEMORY_RECORDS = 60
+_OPERATOR_WINDOWS = 8
+_MOST_OPERATOR_RECORDS = 2  # in a window
+_MEMORY_RECORDS = 40  # or a third of the timed ones, in whole tens
 
 _SLOW_RECORD = 0.5  # seconds, past which the fewest records are counted
-_OPERATOR_SECONDS = 1.0
+_OPERATOR_SECONDS = 0.2
 _STACK_SHARE = 0.85  # of the timed steps, where the script goes on after them
 
 
@@ -48,12 +48,12 @@ def count_windows(steps: TimedSteps, counts_all_compiles: bool) -> list[Window]:
     return [*windows, *steps.windows("compiles", _equal_parts(counted_to, end, _STACK_WINDOWS))]
 
 
-def time_windows(steps: TimedSteps, has_operators: bool = True) -> list[Window]:
+def time_windows(steps: TimedSteps) -> list[Window]:
     """Counts, stacks and then operators, whose profiler slows a process even after it stops."""
     windows, first = _opening(steps)
     first = max(first, min((steps.steady_from - steps.offset) // steps.stride, steps.records // 2))
     each = math.ceil(_OPERATOR_SECONDS / _OPERATOR_WINDOWS / (steps.seconds * steps.stride))
-    for_operators = _OPERATOR_WINDOWS * min(each, _MOST_OPERATOR_RECORDS) * has_operators
+    for_operators = _OPERATOR_WINDOWS * min(each, _MOST_OPERATOR_RECORDS)
     if steps.goes_on:
         last = max(round(_STACK_SHARE * steps.records), first + _STACK_WINDOWS)
     else:
@@ -64,10 +64,11 @@ def time_windows(steps: TimedSteps, has_operators: bool = True) -> list[Window]:
     return [*windows, *steps.windows("stacks", stacks), *steps.windows("operators", operators)]
 
 
-def memory_windows(steps: TimedSteps) -> list[Window]:
+def memory_windows(steps: TimedSteps, may_leak: bool) -> list[Window]:
     """What is held after the warm-up, and some steps later."""
-    first = min(_WARM_UP, steps.records // 4 + 2)
-    last = max(min(first + _MEMORY_RECORDS, steps.records), first + 1)
+    first = min(_WARM_UP // 2, steps.records // 4 + 2)
+    traced = max(min(_MEMORY_RECORDS, steps.records // 30 * 10) * may_leak, _FEWEST_COUNTED)
+    last = max(min(first + traced, steps.records), first + 1)
     return list(steps.windows("memory", [1, first, last]))
 
 

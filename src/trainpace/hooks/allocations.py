@@ -1,28 +1,42 @@
-"""The lines that hold memory: Python's and NumPy's by tracemalloc, and a framework's tensors."""
+"""The lines that hold memory.
+
+A framework tells of its tensors throughout. Python's and NumPy's memory is traced by tracemalloc,
+but only from the first step on, since that makes imports 25 times as slow. Until then, what the
+process gains is charged to the line that is running, which covers native libraries too.
+"""
 
 from __future__ import annotations
 
 import collections
+import sys
 import tracemalloc
 from typing import Any
 
 from . import frames
 from .frames import Amounts, Site
 from .profiler import Instrument
+from .sampler import Sampler
 
-_DEPTH = 8  # frames of each allocation; every one more slows all imports down
+_DEPTH = 4  # frames of each allocation; every one more slows the steps down
 _LEAST = 64 << 10  # bytes; lines that hold less are left out
 MIB = float(1 << 20)
+ON_HOST, ON_DEVICE = "tensors", "tensors on the device"
+_OBJECTS, _START_UP = "Python objects and arrays", "memory taken at the start"
 
 
 class HeldMemory(Instrument):
-    """It traces from the moment that it is made, which is before the script builds anything."""
+    """It watches from the moment that it is made, which is before the script builds anything."""
 
     def __init__(self) -> None:
         self._tensors: dict[Site, float] = collections.defaultdict(float)  # bytes that are alive
         self._at_peak: dict[Site, float] = {}
         self._total = self._peak = 0
-        tracemalloc.start(_DEPTH)
+        self._start_up: dict[Site, float] = collections.defaultdict(float)
+        self._sampler = Sampler(_START_UP)
+        if sys.platform == "linux":
+            self._sampler.weigh_memory()
+            self._sampler.watch_threads("")
+            self._sampler.resume()
 
     def add(self, site: Site, size: int) -> None:
         """A tensor's memory has been allocated, or with a negative size freed."""
@@ -31,13 +45,27 @@ class HeldMemory(Instrument):
         self._tensors[site] += size
         self._total += size
 
+    def end_start_up(self) -> None:
+        """What tensors took is theirs."""
+        self._sampler.pause()
+        for (stack, _), size in self._sampler.take()[_START_UP].items():
+            self._start_up[frames.own_and_library(stack[::-1])[:1], _START_UP] += size
+        for (stack, name), size in self._tensors_at_peak().items():
+            self._start_up[stack[:1], _START_UP] -= size * (name == ON_HOST)
+
     def start(self) -> None:
+        if not tracemalloc.is_tracing():
+            self.end_start_up()
+            tracemalloc.start(_DEPTH)
         self._peak = 0
 
     def stop(self) -> Amounts:
-        now, objects = dict(self._tensors), _traced()
-        at_peak = self._at_peak if self._peak > self._total else now
-        return {"held": _in_mib(now, objects), "peak": _in_mib(at_peak, objects)}
+        rest = {**self._start_up, **_traced()}
+        sizes = {"held": self._tensors, "peak": self._tensors_at_peak()}
+        return {name: _in_mib({**tensors, **rest}) for name, tensors in sizes.items()}
+
+    def _tensors_at_peak(self) -> dict[Site, float]:
+        return self._at_peak if self._peak > self._total else dict(self._tensors)
 
 
 def _traced() -> dict[Site, float]:
@@ -48,11 +76,9 @@ def _traced() -> dict[Site, float]:
     sites: dict[Site, float] = collections.defaultdict(float)
     for stack, size in by_stack.items():  # the innermost frame is first
         if not frames.is_ours(stack[0][0]):
-            places = [place for place in stack if not frames.is_ours(place[0])]
-            own = (place for place in places if not frames.locate(place[0])[1])
-            sites[(next(own, places[0]),), ""] += size
+            sites[frames.own_and_library(stack) or stack[:1], _OBJECTS] += size
     return sites
 
 
-def _in_mib(*parts: dict[Site, float]) -> dict[Site, float]:
-    return {site: size / MIB for part in parts for site, size in part.items() if size >= _LEAST}
+def _in_mib(sizes: dict[Site, float]) -> dict[Site, float]:
+    return {site: size / MIB for site, size in sizes.items() if size >= _LEAST}

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import json
 import linecache
 import os
 import sys
 import zlib
 from types import CodeType, FrameType
-from typing import Any, Dict, Iterable, Tuple
+from typing import Any, Dict, Iterable, Iterator, Tuple
 
 _HOOKS = os.path.dirname(os.path.abspath(__file__))
 _STANDARD_LIBRARY = os.path.dirname(os.__file__)
@@ -23,11 +24,6 @@ Site = Tuple[Tuple[Place, ...], str]
 Amounts = Dict[str, Dict[Site, float]]  # by what was measured
 
 codes: dict[int, CodeType] = {}  # kept alive, so that their ids stay theirs
-
-
-def place_of(frame: FrameType) -> Place:
-    codes[id(frame.f_code)] = frame.f_code
-    return id(frame.f_code), frame.f_lineno or 0
 
 
 @functools.lru_cache(maxsize=None)
@@ -54,19 +50,37 @@ def locate(path: str) -> tuple[str, str]:
     return os.path.relpath(path, root), ""
 
 
-def caller(frame: FrameType | None, framework: str, prefers_own: bool = False) -> tuple[Place, ...]:
-    """The innermost frame that is neither the framework's nor Python's, as a stack. With
-    `prefers_own` it is the user's innermost, if there is one."""
-    library: tuple[Place, ...] = ()
+def places(frame: FrameType | None) -> Iterator[Place]:
+    """From this frame outwards."""
     while frame:
-        path = frame.f_code.co_filename
-        package = locate(path)[1]
-        if not (is_ours(path) or package == "python" or package.startswith(framework)):
-            if not (package and prefers_own):
-                return (place_of(frame),)
-            library = library or (place_of(frame),)
+        codes[id(frame.f_code)] = frame.f_code
+        yield id(frame.f_code), frame.f_lineno or 0
         frame = frame.f_back
+
+
+def caller(frame: FrameType | None, framework: str) -> tuple[Place, ...]:
+    """The innermost frame that is neither the framework's nor Python's, as a stack."""
+    outer = (place for place in places(frame) if _package_of(place[0], framework) is not None)
+    return tuple(itertools.islice(outer, 1))
+
+
+def own_and_library(outwards: Iterable[Place], framework: str = "numpy") -> tuple[Place, ...]:
+    """The user's innermost frame, and the innermost that it calls in a library, as a stack."""
+    library: tuple[Place, ...] = ()
+    for place in outwards:
+        package = _package_of(place[0], framework)
+        if package == "":
+            return (place, *library)
+        library = library or ((place,) if package else ())
     return library
+
+
+@functools.lru_cache(maxsize=None)
+def _package_of(source: Any, framework: str) -> str | None:
+    """None for the hooks, Python itself and the framework."""
+    path = codes[source].co_filename if source in codes else source
+    package = locate(path)[1]
+    return None if is_ours(path) or package in ("python", framework, f"{framework}lib") else package
 
 
 def encode(amounts: Amounts) -> dict[str, Any]:

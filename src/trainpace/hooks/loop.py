@@ -88,6 +88,7 @@ class Loop:
         if "memory" in self.profiler.wanted:
             memory = self.memory = HeldMemory()
             self.profiler.makers["memory"] = lambda: memory
+            atexit.register(memory.end_start_up)  # its timer must not outlast Python's handlers
 
     def add_samples(self, count: float) -> None:
         """The step in progress trains on this many more samples, on this process."""

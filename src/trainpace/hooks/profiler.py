@@ -61,7 +61,8 @@ class WarmUp(Instrument):
 
 class Stacks(Instrument):
     def __init__(self) -> None:
-        self._sampler = Sampler("time", "thread_time")
+        self._sampler = Sampler("time")
+        self._sampler.watch_threads("thread_time")
 
     def start(self) -> None:
         compilations.start()

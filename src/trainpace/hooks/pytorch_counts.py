@@ -13,7 +13,7 @@ from types import FrameType
 from typing import Any, Callable, Iterator
 
 from . import frames
-from .allocations import MIB, HeldMemory
+from .allocations import MIB, ON_DEVICE, ON_HOST, HeldMemory
 from .frames import Amounts, Place
 from .profiler import Instrument
 
@@ -216,7 +216,8 @@ def trace_tensors(torch: Any, memory: HeldMemory) -> None:
     def observe(operator: Any, arguments: Any, keywords: Any, result: Any) -> None:
         with contextlib.suppress(Exception):  # a tensor of an unusual kind goes unseen
             for storage in _new_storages(torch, operator, arguments, result):
-                site = frames.caller(sys._getframe(), "torch", prefers_own=True), "tensors"
+                stack = frames.own_and_library(frames.places(sys._getframe()), "torch")
+                site = stack, ON_HOST if storage.device.type == "cpu" else ON_DEVICE
                 memory.add(site, storage.nbytes())
                 weakref.finalize(storage, memory.add, site, -storage.nbytes()).atexit = False
 

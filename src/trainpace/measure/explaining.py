@@ -20,7 +20,14 @@ from trainpace.model.causes import Flame
 from trainpace.model.comparison import Result
 from trainpace.model.errors import TrainpaceError
 from trainpace.model.machine import Machine
-from trainpace.model.metric import ANY_SPEED, COMPILES, DATA_TIME, MEMORIES, STEP_TIME
+from trainpace.model.metric import (
+    ANY_SPEED,
+    COMPILES,
+    DATA_TIME,
+    MEMORIES,
+    MEMORY_GROWTH,
+    STEP_TIME,
+)
 from trainpace.model.options import Activity, Options, Progress
 from trainpace.model.profile import Profile, Window
 from trainpace.model.round import Round, counted
@@ -87,10 +94,15 @@ def _text_of(error: Exception) -> str:
 
 def _profile_of(run: Run) -> Profile:
     """What was measured before a crash still counts."""
-    if run.profile and run.profile.amounts:
-        return run.profile
     why = run.failure_text if run.status != "ok" else "its hooks sent no profile"
-    raise ProfilingFailed(f"the profiled launch of {run.side or run.source} failed ({why})")
+    failure = f"the profiled launch of {run.side or run.source} failed ({why})"
+    if not (run.profile and run.profile.amounts):
+        raise ProfilingFailed(failure)
+    if run.status == "ok":
+        return run.profile
+    reached = max(max(windows) for windows in run.profile.amounts.values())
+    lost = {window.instrument: failure for window in run.profile.windows[reached + 1 :]}
+    return replace(run.profile, faults=lost | dict(run.profile.faults))
 
 
 class Explaining(Task):
@@ -180,7 +192,9 @@ class Explaining(Task):
             self.give_up(faults.get("counts", "hooks count it only in PyTorch"), lacking)
 
     def _explain_memory(self) -> None:
-        evidence = self._evidence(plan.memory_windows(timed_steps(self._case, self._runs)), 0)
+        may_leak = self._runs[1].value(MEMORY_GROWTH) != 0
+        windows = plan.memory_windows(timed_steps(self._case, self._runs), may_leak)
+        evidence = self._evidence(windows, 0)
         self._update(explain_memory(result, evidence) for result in self._memories)
 
     def _evidence(

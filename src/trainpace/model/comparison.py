@@ -7,7 +7,7 @@ from typing import Literal, get_args
 
 from trainpace.model.causes import Cause, Flame
 from trainpace.model.machine import Machine, Usage
-from trainpace.model.metric import LOSS, Better, Clock, Metric
+from trainpace.model.metric import LOSS, MEMORY_GROWTH, Better, Clock, Metric
 from trainpace.model.run import Basis
 from trainpace.model.units import speed_ratio
 
@@ -166,7 +166,9 @@ class Result:
         """The sort key that puts the worst result first."""
         if self.history and self.verdict == "missing" and self.matters:
             return False, False, False, 0, math.inf  # a night that did not run follows the crashes
+        # A sound job's growth is zero, so the least leak would come before any slowdown.
         from_zero = self.change is None and self.verdict == "regression"
+        from_zero &= self.metric != MEMORY_GROWTH
         worsening = math.inf if from_zero else self.worsening
         fails, is_bad = self.fails(strict, rule_out), self.is_bad(strict, rule_out)
         return not fails, not is_bad, not self.matters, WORST_FIRST.index(self.verdict), -worsening

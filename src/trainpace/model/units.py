@@ -154,13 +154,21 @@ def format_value(value: float | None, unit: str) -> str:
     if value is None or not math.isfinite(value):
         return "–"
     if unit == PER_STEP:
-        return (f"{value:,.0f}" if 100 <= abs(value) < 1e6 else f"{value:.4g}") + unit
+        return _count(value, 4) + unit
     factor, smaller = _SMALLER.get(unit, (1, ()))
     for name in smaller:
         if 0 < abs(value) < 1:
             value, unit = value * factor, name
     number = f"{value:,.0f}" if 1000 <= abs(value) < 1e12 else f"{value:#.4g}".rstrip(".")
     return f"{number if value else 0} {unit}".strip()
+
+
+def _count(value: float, digits: int) -> str:
+    """Whole from a hundred on, and with an SI prefix from a million on."""
+    for power, prefix in ((15, "P"), (12, "T"), (9, "G"), (6, "M")):
+        if abs(value) >= 10**power:
+            return _count(value / 10**power, digits) + prefix
+    return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.{digits}g}"
 
 
 def format_difference(value: float, unit: str, beside: float | None = None) -> str:
@@ -172,7 +180,7 @@ def format_difference(value: float, unit: str, beside: float | None = None) -> s
         if 0 < size * scale < 1:
             scale, unit = scale * factor, name
     shown = abs(value * scale)
-    number = f"{shown:,.0f}" if 100 <= shown < 1e6 else f"{shown:.{3 if beside is None else 2}g}"
+    number = _count(shown, 3 if beside is None else 2)
     gap = "" if unit in ("", PER_STEP) else " "
     return f"{'-' if value < 0 else '+'}{number}{gap}{unit}" if beside is None else number
 

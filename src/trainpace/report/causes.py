@@ -11,7 +11,7 @@ from trainpace.model.errors import TrainpaceError
 from trainpace.model.units import format_difference, format_value
 from trainpace.report.page import Reason, clip
 
-SHOWN_CAUSES = 3  # in the terminal
+_SHOWN_CAUSES = 3  # in the terminal
 _WORTH_SAYING = 0.25  # of a change, that is unexplained
 _MAX_NAME = 90
 _MAX_CODE = 120
@@ -21,7 +21,7 @@ def reasons(result: Result) -> list[Reason]:
     """A line for each cause, then one for the packages, and last what is left unexplained."""
     causes = [cause for cause in result.why if cause.kind != "package"]
     lines = list(map(_reason, causes))
-    named = {cause.package for cause in causes[:SHOWN_CAUSES]}
+    named = {cause.package for cause in causes[:_SHOWN_CAUSES]}
     upgrades = (f"{c.name} {c.base} → {c.head}" for c in result.why if c.kind == "package")
     remarks = [result.why_note] if result.why_note else []
     if (result.unexplained or 0) >= _WORTH_SAYING:
@@ -33,7 +33,8 @@ def reasons(result: Result) -> list[Reason]:
 
 def brief(lines: Sequence[Reason]) -> list[Reason]:
     """The first causes, and the remarks."""
-    return [line for number, line in enumerate(lines) if number < SHOWN_CAUSES or not line.size]
+    lines = [line for line in lines if not line.is_minor]
+    return [line for number, line in enumerate(lines) if number < _SHOWN_CAUSES or not line.size]
 
 
 def _reason(cause: Cause) -> Reason:
@@ -42,7 +43,7 @@ def _reason(cause: Cause) -> Reason:
         size += f" ± {format_difference(cause.high - cause.extra, cause.unit, cause.extra)}"
     base, head = (v if isinstance(v, int | float) else None for v in (cause.base, cause.head))
     costs = f"{format_value(base, cause.unit)} → {format_value(head, cause.unit)}"
-    name = clip(cause.name, _MAX_NAME)
+    name = clip(cause.name.rpartition("<locals>.")[2], _MAX_NAME)
     is_own_line = cause.changed and cause.kind == "function"
     subject = "your changed line" + f" in {name}" * (name != "<module>") if is_own_line else name
     details = [costs, f"in {cause.process}" if cause.process else "", cause.detail, cause.package]

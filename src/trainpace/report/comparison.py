@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
 from trainpace.model.comparison import WORST_FIRST, LimitCheck, Report, Result, Verdict
-from trainpace.model.metric import Clock
+from trainpace.model.metric import MEMORY_GROWTH, Clock
 from trainpace.model.units import (
     format_budget,
     format_change,
@@ -19,7 +19,7 @@ from trainpace.model.units import (
     format_value,
     short_commit,
 )
-from trainpace.report.causes import SHOWN_CAUSES, reasons
+from trainpace.report.causes import reasons
 from trainpace.report.page import (
     MARKS,
     Column,
@@ -504,7 +504,7 @@ def _comparison_group(
             details.append(count(speed.rounds, "round") + " of turns" * (speed.schedule == "turns"))
     details += [_steps_text(speed)] if speed.steps else []
     details += [CLOCK_WORDS[speed.clock]] if speed.clock in CLOCK_WORDS and speed.schedule else []
-    rows, equal = [], [result for result in results if _is_equal_count(result)]
+    rows, equal = [], [result for result in results if _is_the_same(result)]
     for result in (result for result in results if result not in equal):
         is_rival = result.speed and (are_rivals or result.schedule is None)
         remarks = [_relative_speed(result) if is_rival else "", *_remarks(result)]
@@ -513,11 +513,14 @@ def _comparison_group(
             remark = f"a worsening beyond {_percent(rule_out)} is not ruled out"
             row = Row(["✗ not ruled out", *row.cells[1:]], "bad", [remark, *row.remarks])
         rows.append(row)
-    same = [f"the same per step on both sides: {', '.join(r.metric for r in equal)}"] * bool(equal)
+    counts = [result.metric for result in equal if result.exact is not None]
+    same = [f"the same on both sides: {', '.join(counts)}"] if counts else []
     return replace(_group(results[0].case, details, rows, results), remarks=same)
 
 
-def _is_equal_count(result: Result) -> bool:
+def _is_the_same(result: Result) -> bool:
+    if result.metric == MEMORY_GROWTH:
+        return result.base == result.head == 0 and _is_guard(result)
     return result.exact is not None and result.base == result.head and not result.gate
 
 
@@ -551,10 +554,9 @@ def _row(result: Result, last_cells: list[str], remarks: list[str]) -> Row:
 
 
 def _reasons(result: Result) -> list[Reason]:
-    """A count that has no say gets its largest line alone, unless it is of rare events."""
-    if result.exact is None or result.gate:
-        return reasons(result)
-    return reasons(result)[: SHOWN_CAUSES if result.metric in _RARE_EVENTS else 1]
+    """The lines behind a count that has no say are minor, unless it is of rare events."""
+    is_minor = result.exact is not None and not (result.gate or result.metric in _RARE_EVENTS)
+    return [replace(reason, is_minor=is_minor) for reason in reasons(result)]
 
 
 def _remarks(result: Result) -> list[str]:

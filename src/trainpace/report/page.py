@@ -50,6 +50,7 @@ class Reason:
     where: str = ""
     details: Sequence[str] = ()
     code: str = ""
+    is_minor: bool = False  # the terminal leaves it out
 
     @property
     def sentence(self) -> str:

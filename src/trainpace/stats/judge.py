@@ -197,7 +197,8 @@ def _assess_metric(
         or (would_fail and not result.fails())
         or _is_undecided(result, gate, judgement, policy, is_pursued)
     )
-    is_large = judgement.worsening > max(PLAINLY_WORSE, gate.tolerance)
+    # Any growth is large beside none.
+    is_large = judgement.worsening > max(PLAINLY_WORSE, gate.tolerance) and name != MEMORY_GROWTH
     alarming = undecided and gate.gates and is_large and stands_out(_PLAIN_ERRORS)
     return Assessment(result, undecided, looks_worse or would_fail, needs_confirmation, alarming)
 
