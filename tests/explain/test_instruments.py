@@ -168,6 +168,7 @@ def test_jax_recompiles_at_the_line_that_passes_a_new_static_value(project):
 TORCH = """
 import os, time, torch
 from torch import nn
+from trainpace import probe
 
 class Slow(torch.utils.data.Dataset):
     def __len__(self):
@@ -192,6 +193,7 @@ for step, x in enumerate(torch.utils.data.DataLoader(Slow(), 2, num_workers=1), 
     step == 12 and square(torch.ones(3, 3, 3))
     optimizer.step()
     optimizer.zero_grad()
+    probe.step(loss=loss.detach())
 torch.distributed.destroy_process_group()
 """
 

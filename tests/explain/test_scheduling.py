@@ -16,7 +16,9 @@ SLOWER = {"a": 1.0, "b": 1.5}
 
 def hooked(job, now=0, times=SLOWER):
     seconds = times.get(job.side, 1.0) / 100
-    run = replace(run_of(job.case.name, {"step_time": seconds}), hooked=True, side=job.side)
+    run = replace(
+        run_of(job.case.name, {"step_time": seconds}), hooked=True, is_countable=True, side=job.side
+    )
     stacks = {"time": {"main:train()": 5, "main:log() > log:write()": 1000 * seconds - 5}}
     measured = profile(stacks | {"host_syncs": {"main:log() # Tensor.item": 1}})
     return replace(run, profile=measured) if job.profile else run

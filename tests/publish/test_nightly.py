@@ -6,6 +6,7 @@ from support.project import prints_time
 from support.publishing import Rendered, comparison, crashed, save, timed
 
 from trainpace.history.check import check
+from trainpace.model.causes import Cause
 from trainpace.model.comparison import HistoryContext
 from trainpace.report.documents import load_report
 
@@ -289,3 +290,10 @@ def test_a_series_that_starts_anew_does_not_settle_the_old_ones_regression(job, 
     assert states(github) == ["open"]
     job.publish(night(4, anew))
     assert states(github) == ["closed"]
+
+
+def test_the_issue_of_a_confirmed_regression_gives_its_causes(job, github):
+    cause = Cause("function", "pad_batch", "data.py:12", 0.001, 0.009, "s", 0.007, 0.009)
+    job.publish(night(2, replace(slower("a"), why=(cause,))))
+    (issue,), (month,) = titled(github, "Regression"), titled(github, "Training benchmarks")
+    assert all("data.py:12" in text for text in (issue["body"], *comments_on(github, month)))

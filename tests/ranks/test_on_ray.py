@@ -63,6 +63,7 @@ def test_two_nodes_that_share_no_disk(project, tmp_path, monkeypatch):
         (run,) = project.json("run", "--on", "ray", "--address", cluster.address)["runs"]
         assert (run["status"], run["metrics"]["loss"]["value"]) == ("ok", 3)
         assert stored(project)[0][2]["hooked"]
+        assert run["metrics"]["collectives"]["value"] == 1
         assert run["metrics"]["host_memory"]["value"] > 50
         ranks = stored(project)[0][2]["ranks"]
         assert [(rank["rank"], rank["node"]) for rank in ranks] == [(0, 0), (1, 1)]

@@ -44,6 +44,7 @@ def test_submitting_and_inside_an_allocation(project, tmp_path, monkeypatch):
         ]
         assert (run["status"], run["metrics"]["loss"]["value"]) == ("ok", 3)
         assert stored(project)[0][2]["hooked"]
+        assert run["metrics"]["collectives"]["value"] == 1
         assert [rank["node"] for rank in stored(project)[0][2]["ranks"]] == [0, 1]
         assert "Partition=short" in slurm("scontrol", "show", "jobs")
         eventually(lambda: not queue())

@@ -94,17 +94,22 @@ def test_the_gate_against_a_rival(small, project, paddle_env):
 def test_the_nightly_matrix(small):
     resnet = "batch=8,data=jpeg,devices=2,mode=eager"
     clicks = "batch=512,devices=1,mode=compiled"
-    assert len(finished_runs(small("nightly", "run", "-k", resnet, "-k", clicks))) == 2
+    assert (
+        len(finished_runs(small("nightly", "run", "-k", resnet, "-k", clicks, "--no-counts"))) == 2
+    )
 
 
 def test_all_reduce_against_reduce(small):
-    one, other = finished_runs(small("sync", "run", "-k", "devices=2", "--steps", "3", "--seed", 1))
+    flags = ("-k", "devices=2", "--steps", "3", "--seed", 1, "--no-counts")
+    one, other = finished_runs(small("sync", "run", *flags))
     assert len(one["loss"]["values"]) == 3
     assert one["loss"]["values"] == pytest.approx(other["loss"]["values"], abs=0.01)
 
 
 def test_fp32_against_fp16(small):
-    fp32, fp16 = finished_runs(small("precision", "run", "-k", "channels-last", "--steps", 3))
+    fp32, fp16 = finished_runs(
+        small("precision", "run", "-k", "channels-last", "--steps", 3, "--no-counts")
+    )
     assert fp32["loss"]["values"] != fp16["loss"]["values"]
 
 

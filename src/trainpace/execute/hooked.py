@@ -35,6 +35,7 @@ class HookedProcess:
 
     def __init__(self, hello: dict[str, Any]) -> None:
         self.rank: int = hello["rank"] or 0  # as the job itself numbers them
+        self.is_countable: bool = hello.get("countable", False)
         self.is_open = True
         self.is_asynchronous = False
         self.fault: str | None = None

@@ -133,7 +133,8 @@ class RunningJob:
             run = replace(run, metrics={}, warnings=(), first_step=None, last_step=None)
         elif scale := self.steps.scale:
             curves = [curve for process in self.steps.processes for curve in process.memory(scale)]
-            run = with_memory_growth(run, curves)
+            is_countable = any(process.is_countable for process in self.steps.processes)
+            run = replace(with_memory_growth(run, curves), is_countable=is_countable)
         else:
             run = with_memory_growth(run, [])
         if logs.profiles:

@@ -16,7 +16,6 @@ from trainpace.history.verdict import (
 )
 from trainpace.measure.revisions import compare_revisions
 from trainpace.model.case import AS_EDITED
-from trainpace.model.causes import Flame
 from trainpace.model.comparison import Report, Result
 from trainpace.model.errors import TrainpaceError
 from trainpace.model.history import Acceptance
@@ -52,7 +51,7 @@ def confirm_suspects(
             ends = result.standing.last_good or "", result.standing.head_commit or ""
             comparisons[*ends, _is_speed(result.metric)].append(result)
     seconds, waiting, budget = 0.0, sum(map(len, comparisons.values())), history.options.budget
-    flames: list[Flame] = []
+    measured: list[Report] = []
     for (good, head, is_speed), suspects in comparisons.items():
         if budget and seconds >= budget:
             why = "the budget was spent on other suspects; give a larger --budget"
@@ -76,7 +75,7 @@ def confirm_suspects(
             results |= {_series_of(s): _not_measured(s, str(error)) for s in suspects}
             continue
         seconds += again.seconds or 0
-        flames += again.flames
+        measured.append(again)
         machines = _names_of(again.machine or Machine(), history)
         for suspect in suspects:
             key = _series_of(suspect)
@@ -94,7 +93,8 @@ def confirm_suspects(
         report,
         results=tuple(results.values()),
         notes=(*report.notes, *notes),
-        flames=tuple(flames),
+        flames=tuple(flame for each in measured for flame in each.flames),
+        profiling_seconds=sum(each.profiling_seconds or 0 for each in measured) or None,
         seconds=seconds if comparisons else None,
     )
 

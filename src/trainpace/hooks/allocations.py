@@ -45,9 +45,12 @@ class HeldMemory(Instrument):
         self._tensors[site] += size
         self._total += size
 
-    def end_start_up(self) -> None:
-        """What tensors took is theirs."""
+    def pause(self) -> None:
         self._sampler.pause()
+
+    def _end_start_up(self) -> None:
+        """What tensors took is theirs."""
+        self.pause()
         for (stack, _), size in self._sampler.take()[_START_UP].items():
             self._start_up[frames.own_and_library(stack[::-1])[:1], _START_UP] += size
         for (stack, name), size in self._tensors_at_peak().items():
@@ -55,7 +58,7 @@ class HeldMemory(Instrument):
 
     def start(self) -> None:
         if not tracemalloc.is_tracing():
-            self.end_start_up()
+            self._end_start_up()
             tracemalloc.start(_DEPTH)
         self._peak = 0
 

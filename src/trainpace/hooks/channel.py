@@ -2,7 +2,7 @@
 
 The job sends these, named by the key "is":
 
-    hello    before all else: `launched`, `rank`, `framework`
+    hello    before all else: `launched`, `rank`, `framework`, and whether it is `countable`
     steps    `steps`, each [at, seconds, samples, waited]; `losses`, each [step, loss];
              `asynchronous`; `memory`, the MiB that it holds on the host and on devices;
              `compiled`, the steps that compiled something, if any; and `used`, if the job now waits

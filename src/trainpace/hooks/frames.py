@@ -28,7 +28,7 @@ codes: dict[int, CodeType] = {}  # kept alive, so that their ids stay theirs
 
 @functools.lru_cache(maxsize=None)
 def is_ours(path: str) -> bool:
-    return path.startswith((_HOOKS, "<trainpace"))
+    return path.startswith((_HOOKS, "<trainpace")) or path.endswith("/trainpace/probe.py")
 
 
 @functools.lru_cache(maxsize=None)

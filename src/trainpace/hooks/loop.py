@@ -88,7 +88,7 @@ class Loop:
         if "memory" in self.profiler.wanted:
             memory = self.memory = HeldMemory()
             self.profiler.makers["memory"] = lambda: memory
-            atexit.register(memory.end_start_up)  # its timer must not outlast Python's handlers
+            atexit.register(memory.pause)  # its timer must not outlast Python's handlers
 
     def add_samples(self, count: float) -> None:
         """The step in progress trains on this many more samples, on this process."""
@@ -230,6 +230,7 @@ class Loop:
             "launched": launched_rank(),
             "rank": own_rank() if rank is None else rank,
             "framework": self.framework.name if self.framework else "",
+            "countable": "torch" in sys.modules or "jax" in sys.modules,
         }
         channel.send(hello)
         return channel

@@ -61,7 +61,7 @@ class _Worker:
         if monotonic() >= self._send_at:
             self._send_at = monotonic() + _SEND_EVERY
             about = {"is": "profile", "launched": launched_rank(), "rank": own_rank()}
-            with contextlib.suppress(OSError):  # trainpace has gone
+            with contextlib.suppress(Exception):  # as when trainpace has gone
                 self._channel.send({**about, **frames.encode(self.sampler.take())})
                 self._channel.receive(wait=False)  # the orders for turns, which would pile up
 

@@ -67,6 +67,7 @@ class Sampler:
         self._is_on = self._is_sampling = self._was_stopped = False
         self._counted_to = self._used = self._phase = 0.0
         self._statm = self._resident = 0
+        self._fault: Exception | None = None
 
     def weigh_memory(self) -> None:
         """A sample weighs the bytes that the process has gained since the last, and not time."""
@@ -77,7 +78,9 @@ class Sampler:
         """Start the second thread, and sample all the job's other threads as `measure`."""
         self._measures.append(measure)
         self._amounts[measure] = {}
-        self._watcher = _thread.start_new_thread(self._watch, ())  # which the job does not see
+        # Without the GIL, to read another thread's frames can crash Python.
+        if getattr(sys, "_is_gil_enabled", lambda: True)():
+            self._watcher = _thread.start_new_thread(self._watch, ())  # the job does not see it
 
     def notice_stops(self) -> None:
         """For a process that trainpace may stop anywhere. The time until it goes on is no work."""
@@ -107,6 +110,8 @@ class Sampler:
         self._phase = 0.0 if self._was_stopped else monotonic() - self._counted_to
 
     def take(self) -> Amounts:
+        if self._fault:
+            raise self._fault
         amounts, self._amounts = self._amounts, {name: {} for name in self._measures}
         return {name: sites.copy() for name, sites in amounts.items()}  # a sample may be under way
 
@@ -121,35 +126,40 @@ class Sampler:
         to skip."""
         if self._is_sampling or not self._is_on:
             return
-        self._is_sampling = True
-        collects = gc.isenabled()
-        gc.disable()  # or the next call can deadlock: https://github.com/python/cpython/issues/106883
-        threads = sys._current_frames() if self._watcher else {}
-        if collects:
-            gc.enable()
-        own = threads.pop(self._thread, None)
-        threads.pop(self._watcher, None)
-        now, used, frame = monotonic(), thread_time(), frame if number else own
-        if self._was_stopped:
-            self._was_stopped, self._counted_to = False, now - (used - self._used)
-        weight = (now - self._counted_to) // _PERIOD * _PERIOD
-        self._counted_to, self._used = self._counted_to + weight, used
-        if self._statm:
-            resident = int(os.pread(self._statm, 128, 0).split()[1]) * mmap.PAGESIZE
-            weight, self._resident = resident - self._resident, resident
-        # A function that has only begun was called by native code, whose time this is.
-        while frame and (frame.f_lasti < 0 or frame.f_code.co_code[frame.f_lasti] == _RESUME):
-            frame = frame.f_back
-        leaves = [(self._measures[0], frame)]
-        for leaf in threads.values():
-            if not leaf.f_code.co_filename.endswith(_IDLE):
-                leaves.append((self._measures[1], leaf))
-        for measure, frame in leaves if weight else ():
-            stack = []
-            while frame is not None and frame is not self._root:
-                codes[id(frame.f_code)] = frame.f_code
-                stack.append((id(frame.f_code), frame.f_lineno or 0))
+        self._is_sampling, collects = True, gc.isenabled()
+        # Python 3.11 may collect while it makes the object for another thread's frame. That thread
+        # can then run, and leave the frame: https://github.com/python/cpython/issues/106883
+        gc.disable()
+        try:
+            threads = sys._current_frames() if self._watcher else {}
+            own = threads.pop(self._thread, None)
+            threads.pop(self._watcher, None)
+            now, used, frame = monotonic(), thread_time(), frame if number else own
+            if self._was_stopped:
+                self._was_stopped, self._counted_to = False, now - (used - self._used)
+            weight = (now - self._counted_to) // _PERIOD * _PERIOD
+            self._counted_to, self._used = self._counted_to + weight, used
+            if self._statm:
+                resident = int(os.pread(self._statm, 128, 0).split()[1]) * mmap.PAGESIZE
+                weight, self._resident = resident - self._resident, resident
+            # A function that has only begun was called by native code, whose time this is.
+            while frame and (frame.f_lasti < 0 or frame.f_code.co_code[frame.f_lasti] == _RESUME):
                 frame = frame.f_back
-            sites, site = self._amounts[measure], (tuple(stack[::-1]), "")
-            sites[site] = sites.get(site, 0.0) + weight
-        self._is_sampling = False
+            leaves = [(self._measures[0], frame)]
+            for leaf in threads.values():
+                if not leaf.f_code.co_filename.endswith(_IDLE):
+                    leaves.append((self._measures[1], leaf))
+            for measure, frame in leaves if weight else ():
+                stack = []
+                while frame is not None and frame is not self._root:
+                    codes[id(frame.f_code)] = frame.f_code
+                    stack.append((id(frame.f_code), frame.f_lineno or 0))
+                    frame = frame.f_back
+                sites, site = self._amounts[measure], (tuple(stack[::-1]), "")
+                sites[site] = sites.get(site, 0.0) + weight
+        except Exception as error:  # it must not reach the script
+            self._fault = error
+        finally:
+            if collects:
+                gc.enable()
+            self._is_sampling = False

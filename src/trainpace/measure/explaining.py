@@ -81,9 +81,7 @@ def with_counts(run: Run, executor: Executor, job: Job) -> Run:
     except (NodeLost, Unplaceable):
         raise
     except Exception as error:
-        if run.hooked or wanted_counts(job.case, [run]):
-            return replace(run, warnings=(*run.warnings, f"no counts: {_text_of(error)}"))
-        return run
+        return replace(run, warnings=(*run.warnings, f"no counts: {_text_of(error)}"))
     return replace(run, metrics=counts | dict(run.metrics), seconds=run.seconds + launch.seconds)
 
 

@@ -7,7 +7,7 @@ from dataclasses import replace
 from trainpace.execute.job import Executor, Job
 from trainpace.measure.budget import Budget
 from trainpace.measure.checkouts import Checkouts
-from trainpace.measure.explaining import with_counts
+from trainpace.measure.explaining import wanted_counts, with_counts
 from trainpace.measure.loop import measure
 from trainpace.measure.plan import LaunchPlan, plan_run, plan_scale
 from trainpace.measure.scale import stored_scaling
@@ -45,7 +45,7 @@ class Launches(Task):
     def __init__(self, variant: Variant, counts: bool = False) -> None:
         """With `counts`, its first run gets the exact counts of one more launch."""
         super().__init__(variant.case.name, [variant])
-        self.variant, self._counts = variant, counts or bool(variant.case.counts)
+        self.variant, self._counts = variant, counts
 
     def run_round(self, executor: Executor, request: RoundRequest, recorder: Recorder) -> Round:
         request.announce(self.name)
@@ -58,7 +58,8 @@ class Launches(Task):
         run = executor.launch(job)
         if run.failure == "command_missing":
             raise TrainpaceError(f"{run.source}: {run.cause}")
-        is_counted = self._counts and not self.rounds and run.status == "ok"
+        is_wanted = wanted_counts(job.case, [run]) or (self._counts and run.is_countable)
+        is_counted = is_wanted and not self.rounds and run.status == "ok"
         return with_counts(run, executor, job) if is_counted else run
 
 

@@ -151,7 +151,9 @@ class Run:
     scope_is_assumed: bool = False  # its throughput is one device's only because nothing said whose
     hooked: bool = False  # its steps were timed by hooks, and not by the arrival of lines
     updates_per_step: float = 1.0  # of the optimizer, as far as hooks and the log have shown
-    profile: Profile | None = None  # of a launch that was made for it, which is never stored
+    # These two are never stored.
+    profile: Profile | None = None  # of a launch that was made for it
+    is_countable: bool = field(default=False, compare=False)  # its framework has exact counts
 
     @property
     def scale(self) -> StepScale:

@@ -76,11 +76,12 @@ class Night:
             or result.standing.confirmed is False
         ]
         remarks = budget.remarks(news, share=0.1, logs=_OPEN_LOGS) + notes
+        why = folded("Why", budget.reasons(news, share=0.2))
         shown, table = budget.table(results)
         body = [table, remarks]
         if len(shown) > _OPEN_ROWS:
             body = [remarks, folded(f"{count(len(shown), 'row')}, worst first", table)]
-        return paragraphs(title, advice, *body, left_out(results, len(shown)), footer)
+        return paragraphs(title, advice, *body, why, left_out(results, len(shown)), footer)
 
     def preview(self) -> str:
         blocks = [self.text(COMMENT_BYTES)]
@@ -262,7 +263,7 @@ class Night:
 
     def _table(self, results: Iterable[Result]) -> str:
         ranked, budget = sorted(results, key=Result.rank), SizeBudget(self._report, _ISSUE_BYTES)
-        remarks = budget.remarks(ranked, share=0.2, logs=0)
+        remarks = budget.remarks(ranked, share=0.2, logs=0) + budget.reasons(ranked, share=0.3)
         shown, table = budget.table(ranked)
         return paragraphs(table, remarks, left_out(ranked, len(shown)))
 

@@ -121,7 +121,7 @@ def basis_in(details: str | None) -> Basis:
 
 def run_row(stored: StoredRun, environment: str) -> RunRow:
     run, context = stored.run, stored.context
-    details = dump_set_fields(run, _RUN_COLUMNS)
+    details = dump_set_fields(run, (*_RUN_COLUMNS, "profile", "is_countable"))
     if context.round:
         details[ROUND] = context.round
     return RunRow(
