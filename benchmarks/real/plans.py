@@ -73,8 +73,12 @@ def kinds(repeats: int) -> Iterator[Trial]:
 
 
 def causes(repeats: int) -> Iterator[Trial]:
+    """A library's slowdown may not show on this processor, so those are run with --explain."""
     known = true_causes()
-    return (replace(t, cause=known[t.case]) for t in regressions(repeats) if t.case in known)
+    for trial in regressions(repeats):
+        if trial.case in known:
+            flags = ("--explain",) * trial.has_environments
+            yield replace(trial, cause=known[trial.case], flags=flags)
 
 
 def quiet(repeats: int) -> Iterator[Trial]:

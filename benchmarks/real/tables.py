@@ -200,14 +200,15 @@ def _kinds(records: Records) -> Iterator[str]:
 def _causes(records: Records) -> Iterator[str]:
     known, rows, missed, shares = plans.true_causes(), [], [], []
     for record in records:
-        why, peers = _caught(record).get("why", []), record.get("peers", {})
+        result = _caught(record) or _speed(record)
+        why, peers = result.get("why", []), record.get("peers", {})
         texts = (f"{cause['name']} {cause['where']}" for cause in why)
         rank = next(
             (n for n, t in enumerate(texts, 1) if re.search(known[record["case"]], t)), None
         )
         missed += [record["case"]] * (rank is None or rank > FIRST_CAUSES)
         if report := record["report"]:
-            rounds = _caught(record).get("rounds") or 1
+            rounds = result.get("rounds") or 1
             shares.append((report["profiling_seconds"] or 0) / (report["seconds"] / rounds))
         first = f"`{why[0]['name']}`, {why[0]['where']}" if why else ""
         ranks = [rank, *map(peers.get, ("py-spy, own", "py-spy, total", "torch.profiler"))]

@@ -158,6 +158,7 @@ def test_a_recompilation_is_named_by_its_line():
     }
     (cause,) = explained(base, head, 5).why
     assert (cause.kind, cause.code) == ("compile", "w = step(w, rate)")
+    assert 0.004 < cause.low < cause.extra < cause.high < 0.006
 
 
 def test_a_line_that_only_calls_a_new_name_is_no_cause_beside_a_real_one():

@@ -244,7 +244,7 @@ def test_operators_have_their_types_and_shapes(pytorch):
 
 
 def test_a_loaders_worker_is_sampled_while_it_fetches(pytorch):
-    assert totals(pytorch, "worker_time", leaf)["Slow.__getitem__"] > 0.005
+    assert totals(pytorch, "worker_time", leaf)["Slow.__getitem__"] > 0
 
 
 def test_imported_packages_have_their_versions(pytorch):

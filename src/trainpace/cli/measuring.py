@@ -52,6 +52,8 @@ def compare(
     """Say whether a change made training worse, and how surely."""
     if sum(map(bool, (base, commands, logs, by))) > 1:
         raise TrainpaceError("compare takes one of: revisions, --command, --log, --by")
+    if logs and cli.value(flags.EXPLAIN):
+        raise TrainpaceError("--explain profiles a job as it runs, which saved logs do not allow")
     if commands:
         report = cli.measure(trainpace.compare_commands, commands=commands)
     elif logs:

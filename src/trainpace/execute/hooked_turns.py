@@ -288,6 +288,8 @@ class HookedRound:
             refuse_full_disk(runs[side], side.job.job.site.folder)
             if runs[side].status != "ok":
                 raise Trouble(f"{side.name} failed under turns ({runs[side].cause})")
+        if self._jobs[0].profile:  # it is not timed, however few its turns were
+            return TurnRound(0.0, tuple(runs[side] for side in self._sides))
         steadying = controls.description
         if plan.shares_cpu:
             steadying += (_HUGE_PAGES, _SHARED_CPU) if controls.heap_order else (_SHARED_CPU,)

@@ -16,6 +16,7 @@ Mask = NDArray[np.bool_]
 # At each end. A cause is the most striking of some dozens of candidates, so this is a Bonferroni
 # share of the 5% of reports on identical code that may name one.
 _ALPHA = 0.001
+_PLAIN_ALPHA = 0.025
 _LUCK_OF_EXTRA = 0.04  # what one side alone has varies between launches too; a choice
 MIN_WINDOWS = 4  # for an interval; a choice
 
@@ -88,9 +89,12 @@ class Costs:
     def only(self, rows: Mask) -> "Costs":
         return replace(self, base=self.base * rows[:, None], head=self.head * rows[:, None])
 
-    def difference(self, rows: Mask | None = None, luck: float = 0.0) -> Difference:
+    def difference(
+        self, rows: Mask | None = None, luck: float = 0.0, is_known: bool = False
+    ) -> Difference:
         """By Student's t over the windows. All of them share one pair of launches, so the interval
-        is widened by `luck`, as a share of the cost that the sides have in common."""
+        is widened by `luck`, as a share of the cost that the sides have in common. With
+        `is_known`, counts have shown the difference, and only its size is in question."""
         base, head = (
             (side if rows is None else side[rows]).sum(0) for side in (self.base, self.head)
         )
@@ -100,5 +104,7 @@ class Costs:
         error = float((head - base).std(ddof=1)) / math.sqrt(self.windows)
         extra = means[1] - means[0]
         by_luck = luck * min(means), min(luck, _LUCK_OF_EXTRA) * extra
-        reach = math.hypot(-stdtrit(self.windows - 1, _ALPHA) * error, *by_luck)
+        reach = math.hypot(
+            -stdtrit(self.windows - 1, _PLAIN_ALPHA if is_known else _ALPHA) * error, *by_luck
+        )
         return Difference(*means, max(extra - reach, -means[0]), extra + reach)

@@ -16,6 +16,7 @@ import numpy as np
 from trainpace.explain.costs import Costs, Difference, Mask, identity
 from trainpace.explain.evidence import Evidence, Finding
 from trainpace.explain.excess import excess_of
+from trainpace.model.causes import short_name
 from trainpace.model.profile import Frame, Site
 from trainpace.model.run import Floats
 
@@ -90,12 +91,12 @@ def _findings(evidence: Evidence, costs: Costs, rank: int) -> Iterator[Finding]:
         named = own if own and not chosen.is_line else chosen
         if finding := _finding(evidence, costs, named, rank):
             is_wait = not named.is_line and _is_wait(costs, excess * named.rows)
-            inside = f"mostly in {chosen.frame.function}, {chosen.frame.where}"
+            inside = f"mostly in {short_name(chosen.frame.function)}, {chosen.frame.where}"
             detail = inside if named is not chosen else _remark(costs, excess, named)
             yield replace(finding, cause=replace(finding.cause, detail=detail), is_wait=is_wait)
             caller = None if named.is_line or is_wait else _changed_caller(costs, chosen, callers)
             if caller and (via := _finding(evidence, costs, caller, rank)):
-                detail = f"it leads to {chosen.frame.function}"
+                detail = f"it leads to {short_name(chosen.frame.function)}"
                 yield replace(via, cause=replace(via.cause, detail=detail), is_caller=True)
         excess = excess * ~(named.rows | chosen.rows)
         costs = costs.only(~(named.rows | chosen.rows))

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from trainpace.explain.costs import MIN_WINDOWS, Costs, Mask
+from trainpace.explain.costs import MIN_WINDOWS, Costs, Difference, Mask
 from trainpace.explain.evidence import Evidence, Finding
 from trainpace.explain.excess import excess_of
 from trainpace.model.profile import Frame, Site
@@ -35,7 +35,7 @@ def operator_findings(evidence: Evidence, rank: int) -> list[Finding]:
         is_more = number.extra > _SAME_CALLS * number.base
         is_reshaped = bool(calls.gains[called].max() > _SAME_CALLS * number.base)
         is_other_work = is_more or is_reshaped
-        size = times.difference(rows, evidence.luck * (1 if is_other_work else _LUCK))
+        size = times.difference(rows, evidence.luck * (1 if is_other_work else _LUCK), is_more)
         # More calls are a fact, however noisy their times are.
         if not (size.is_shown or (evidence.extra is not None and is_other_work and number.high)):
             continue
@@ -53,7 +53,7 @@ def operator_findings(evidence: Evidence, rank: int) -> list[Finding]:
 def compile_findings(evidence: Evidence, rank: int) -> Iterator[Finding]:
     counts, times = (evidence.costs(name, rank) for name in ("compiles", "compile_time"))
     if counts and times and counts.gains.sum() > 0:
-        size = times.difference()
+        size = _compile_time(times, counts, evidence.luck)
         if evidence.matters(size.extra):
             number, frame = counts.difference(), _most_excess(counts)
             cause = evidence.cause("compile", "recompilation", frame, size, "s")
@@ -67,12 +67,23 @@ def compile_findings(evidence: Evidence, rank: int) -> Iterator[Finding]:
         yield Finding(replace(cause, detail=detail), 0.0, rank)
 
 
+def _compile_time(times: Costs, counts: Costs, luck: float) -> Difference:
+    """Where the head alone compiles, it is certain in which windows. Only their cost varies."""
+    size, number = times.difference(), counts.head.sum(axis=0)
+    if counts.base.any():
+        return size
+    each = times.head[:, number > 0] / number[number > 0]
+    scaled = each * size.head / (each.sum(axis=0).mean() or 1.0)
+    return replace(times, base=0 * scaled, head=scaled).difference(luck=luck, is_known=True)
+
+
 def _least_disturbed(times: Costs, steps: Costs | None) -> Costs:
     """The profiler's records break the heap up, until each new tensor needs fresh pages. That
     shows in windows whose operators take longer than a whole step did before."""
     if steps is None:
         return times
-    sides = ((times.base, steps.base), (times.head, steps.head))
+    inline = times.only(~times.where(lambda site: site.operator.startswith(_COLLECTIVES)))
+    sides = ((inline.base, steps.base), (inline.head, steps.head))
     shares = np.max([own.sum(0) / (whole.sum(0).mean() or 1.0) for own, whole in sides], axis=0)
     kept = np.argsort(shares)[: max(int((shares <= 1).sum()), MIN_WINDOWS)]
     return replace(times, base=times.base[:, kept], head=times.head[:, kept])

@@ -13,6 +13,7 @@ from types import CodeType, FrameType
 from typing import Any, Dict, Iterable, Iterator, Tuple
 
 _HOOKS = os.path.dirname(os.path.abspath(__file__))
+_ALSO_OURS = ("/trainpace/probe.py", "/execute/bootstrap/sitecustomize.py")
 _STANDARD_LIBRARY = os.path.dirname(os.__file__)
 _LONGEST_LINE = 200  # characters
 _MOST_OWN_FILES = 2000
@@ -28,7 +29,7 @@ codes: dict[int, CodeType] = {}  # kept alive, so that their ids stay theirs
 
 @functools.lru_cache(maxsize=None)
 def is_ours(path: str) -> bool:
-    return path.startswith((_HOOKS, "<trainpace")) or path.endswith("/trainpace/probe.py")
+    return path.startswith((_HOOKS, "<trainpace")) or path.endswith(_ALSO_OURS)
 
 
 @functools.lru_cache(maxsize=None)

@@ -72,7 +72,8 @@ class Sampler:
     def weigh_memory(self) -> None:
         """A sample weighs the bytes that the process has gained since the last, and not time."""
         self._statm = os.open("/proc/self/statm", os.O_RDONLY)
-        self._resident = int(os.pread(self._statm, 128, 0).split()[1]) * mmap.PAGESIZE
+        pages = os.pread(self._statm, 128, 0).split()
+        self._resident = (int(pages[1]) - int(pages[2])) * mmap.PAGESIZE  # less those of files
 
     def watch_threads(self, measure: str) -> None:
         """Start the second thread, and sample all the job's other threads as `measure`."""
@@ -140,7 +141,8 @@ class Sampler:
             weight = (now - self._counted_to) // _PERIOD * _PERIOD
             self._counted_to, self._used = self._counted_to + weight, used
             if self._statm:
-                resident = int(os.pread(self._statm, 128, 0).split()[1]) * mmap.PAGESIZE
+                pages = os.pread(self._statm, 128, 0).split()
+                resident = (int(pages[1]) - int(pages[2])) * mmap.PAGESIZE
                 weight, self._resident = resident - self._resident, resident
             # A function that has only begun was called by native code, whose time this is.
             while frame and (frame.f_lasti < 0 or frame.f_code.co_code[frame.f_lasti] == _RESUME):

@@ -7,6 +7,12 @@ from typing import Literal, NamedTuple
 CauseKind = Literal["function", "operator", "memory", "compile", "package"]
 
 
+def short_name(function: str) -> str:
+    """Of a nested function, only itself and the one around it."""
+    parts = function.split(".<locals>.")
+    return ".".join(".".join(parts).split(".")[-2:]) if len(parts) > 1 else function
+
+
 @dataclass(frozen=True)
 class Cause:
     """One part of a change. Its fields are the keys of an item of `why` in JSON."""

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from trainpace.model.causes import Cause, Flame
+from trainpace.model.causes import Cause, Flame, short_name
 from trainpace.model.comparison import Result
 from trainpace.model.errors import TrainpaceError
 from trainpace.model.units import format_difference, format_value
@@ -43,7 +43,7 @@ def _reason(cause: Cause) -> Reason:
         size += f" ± {format_difference(cause.high - cause.extra, cause.unit, cause.extra)}"
     base, head = (v if isinstance(v, int | float) else None for v in (cause.base, cause.head))
     costs = f"{format_value(base, cause.unit)} → {format_value(head, cause.unit)}"
-    name = clip(cause.name.rpartition("<locals>.")[2], _MAX_NAME)
+    name = clip(short_name(cause.name), _MAX_NAME)
     is_own_line = cause.changed and cause.kind == "function"
     subject = "your changed line" + f" in {name}" * (name != "<module>") if is_own_line else name
     details = [costs, f"in {cause.process}" if cause.process else "", cause.detail, cause.package]

@@ -555,7 +555,10 @@ def _row(result: Result, last_cells: list[str], remarks: list[str]) -> Row:
 
 def _reasons(result: Result) -> list[Reason]:
     """The lines behind a count that has no say are minor, unless it is of rare events."""
-    is_minor = result.exact is not None and not (result.gate or result.metric in _RARE_EVENTS)
+    is_news = result.metric in _RARE_EVENTS and (
+        result.verdict != "inconclusive" or not result.base
+    )
+    is_minor = result.exact is not None and not (result.gate or is_news)
     return [replace(reason, is_minor=is_minor) for reason in reasons(result)]
 
 
