@@ -192,3 +192,18 @@ def test_windows_in_which_the_profiler_slowed_the_operators_are_left_out():
 
     (cause,) = explained(side(0, 0), side(1, [4] * 5 + [40] * 7), 4).why
     assert cause.head == pytest.approx(0.004, rel=0.1)
+
+
+def test_an_operators_line_is_that_of_its_large_call_and_not_of_its_many_small_ones():
+    def side(n):
+        calls = {"# aten::_to_copy on int64[4,1024]": n, "# aten::_to_copy on int64[1]": 4 * n}
+        lines = ("lib.mask:m.to(dtype) # aten::_to_copy", "lib.rope:i.float() # aten::_to_copy")
+        return {
+            "time": USUAL | {BACKWARD: 12 + 5 * n},
+            "operator_calls": calls,
+            "operator_time": dict(zip(calls, (5 * n, 0.01 * n), strict=True)),
+            "operators": dict(zip(lines, (n, 4 * n), strict=True)),
+            "allocated": dict(zip(lines, (16 * n, 0.001 * n), strict=True)),
+        }
+
+    assert explained(side(0), side(1), 5).why[0].code == "m.to(dtype)"

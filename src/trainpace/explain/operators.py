@@ -13,6 +13,7 @@ from trainpace.model.profile import Frame, Site
 
 _MOST_CAUSES = 3
 _COLLECTIVES = ("gloo:", "nccl:", "xccl:", "_c10d_functional::")
+_ROUNDING = 1e-9
 _SAME_CALLS = 0.02  # a choice
 _LUCK = 3  # times a function's, as the profiler's few steps are no longer those that were timed
 
@@ -98,18 +99,20 @@ def _named(costs: Costs, name: str) -> Mask:
 
 
 def _line(evidence: Evidence, name: str, rank: int) -> Frame | None:
-    """That calls the operator more often than before; or else its only line."""
+    """Where the operator does the most extra work; or else its only line. Many small calls
+    elsewhere must not hide a large one, so their number comes last."""
     is_collective = name.startswith(_COLLECTIVES)
-    counts = evidence.costs("collectives" if is_collective else "operators", rank)
-    if counts is None:
+    measures = ["collectives"] if is_collective else ["flops", "allocated", "operators"]
+    every = [costs for measure in measures if (costs := evidence.costs(measure, rank))]
+    every = every if is_collective else [costs.only(_named(costs, name)) for costs in every]
+    if not every:
         return None
-    counts = counts if is_collective else counts.only(_named(counts, name))
-    used = [site for site, row in zip(counts.sites, counts.head, strict=True) if row.any()]
+    used = [site for site, row in zip(every[-1].sites, every[-1].head, strict=True) if row.any()]
     only = used[0].stack[-1] if len(used) == 1 and used[0].stack else None
-    return _most_excess(counts) or only
+    return next(filter(None, map(_most_excess, every)), only)
 
 
 def _most_excess(costs: Costs) -> Frame | None:
     excess = excess_of(costs)
-    stack = costs.sites[int(excess.argmax())].stack if excess.any() else ()
+    stack = costs.sites[int(excess.argmax())].stack if excess.max(initial=0) > _ROUNDING else ()
     return stack[-1] if stack else None

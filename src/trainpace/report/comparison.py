@@ -473,7 +473,7 @@ def value_cells(result: Result) -> list[str]:
 
 
 def interval_text(result: Result) -> str:
-    return format_interval(result.low, result.high)
+    return "exact" if result.exact else format_interval(result.low, result.high)
 
 
 def summary(result: Result) -> str:
