@@ -13,6 +13,7 @@ from trainpace.store.store import Store
 
 FIRST_NIGHT = datetime(2024, 1, 1, 2, tzinfo=UTC)
 UNITS = {"step_time": "s", "throughput": "samples/s", "memory": "MiB", "host_memory": "MiB"}
+UNITS["host_syncs"] = "/step"
 
 
 def commit_of(night):

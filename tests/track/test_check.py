@@ -296,3 +296,18 @@ def test_after_nights_of_no_growth_only_a_plain_leak_fails(project, growth, verd
     nights = [({"memory_growth": [value] * 200}, {}) for value in [0.0] * 8 + [growth]]
     store_runs(project, nights)
     assert result(check(project.options()), "memory_growth").verdict == verdict
+
+
+@pytest.mark.parametrize(
+    ("entry", "fails"),
+    [
+        ("gate = true", True),
+        ("tolerance = '2%'", False),
+        ("limit = 101", False),
+        ("limit = 100", True),
+    ],
+)
+def test_an_exact_count_gates_as_it_does_in_a_comparison(project, entry, fails):
+    project.write({"trainpace.toml": f"{SUITE}metric.host_syncs.{entry}"})
+    store_runs(project, [({"host_syncs": count}, {}) for count in [100] * 8 + [101]])
+    assert result(check(project.options()), "host_syncs").fails() == fails

@@ -75,10 +75,9 @@ def _result(
         ends = None, None
     elif len(every) > 1:  # the same steps gave the same counts with another seed
         ends = head - base, head - base
-    tolerance = next(each for each in (rule.tolerance, tolerance, 0.0) if each is not None)
+    tolerance = rule.count_tolerance(tolerance)
     checks = [check_limit(name, limit, [head], unit, "lower", _ONE_LOOK) for limit in rule.limits]
-    is_asked = rule.gate or (rule.gate is None and (rule.tolerance is not None or not rule.limits))
-    gates = name in case.metrics and bool(is_asked) and not rival
+    gates = name in case.metrics and rule.gates_as_count and not rival
     verdict, is_gate = with_checks(
         _verdict(base, head, ends, tolerance), checks, gates, rule.gate is not False
     )

@@ -140,11 +140,10 @@ def _rules(case: Case, baselines: dict[str, str]) -> list[Metric]:
 
 
 def _settled(rule: Metric, options: Options) -> Metric:
+    is_count = rule.name in COUNTS and not (rule.pattern or rule.unit or rule.better)
     return replace(
         rule,
-        better=rule.better
-        or declaration(rule.name).better
-        or ("lower" if rule.name in COUNTS else None),
-        tolerance=rule.tolerance_or(options.tolerance),
+        better=rule.better or ("lower" if is_count else declaration(rule.name).better),
+        tolerance=(rule.count_tolerance if is_count else rule.tolerance_or)(options.tolerance),
         gate=rule.gates,
     )

@@ -136,6 +136,15 @@ class Metric:
             return self.tolerance is None and self.gate is None
         return self.name == LOSS and self.tolerance is None
 
+    @property
+    def gates_as_count(self) -> bool:
+        """Whether a rise of an exact count fails. A limit alone lets it change within that."""
+        return self.tolerance is not None or not self.limits if self.gate is None else self.gate
+
+    def count_tolerance(self, general: float | None) -> float:
+        """An exact count has no noise to allow for."""
+        return (general or 0.0) if self.tolerance is None else self.tolerance
+
     def tolerance_or(self, general: float | None) -> float:
         """The entry's tolerance; else the command's, which is not meant for the guards."""
         if self.tolerance is not None:

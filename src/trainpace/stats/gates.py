@@ -10,6 +10,7 @@ from trainpace.model.case import Case
 from trainpace.model.comparison import Result, Role
 from trainpace.model.metric import (
     ANY_SPEED,
+    COUNTS,
     FALLBACK_SPEEDS,
     LOSS,
     RUN_TIME,
@@ -73,8 +74,12 @@ def gates(
     for name, known in facts.items():
         rule = _rule(name, case, speed)
         better = rule.better or known.better or declaration(name, known.unit).better
+        is_count = name in case.counts and declaration(name, known.unit) is COUNTS[name]
+        allowed = rule.count_tolerance(tolerance) if is_count else rule.tolerance_or(tolerance)
         role: Role
-        if name == speed:
+        if is_count and not rule.gates_as_count:
+            role = "info"
+        elif name == speed:
             role = "focus" if rule.gates else "info"
         elif name in SPEEDS:
             role = "twin"
@@ -83,9 +88,7 @@ def gates(
         else:
             role = "guard" if rule.is_guard or name == WALL_STEP_TIME else "focus"
         is_gate = role in ("focus", "guard") and not rival
-        chosen[name] = Gate(
-            rule, better, rule.tolerance_or(tolerance), role, name == speed, is_gate
-        )
+        chosen[name] = Gate(rule, better, allowed, role, name == speed, is_gate)
     return chosen
 
 
