@@ -225,9 +225,8 @@ class Explaining(Task):
         interleaving = self._timed.interleaving
         if not (interleaving.plan and interleaving.plan.by_hooks):
             return ()
-        sampled = (w.after for w in windows if w.instrument == "stacks")
-        first = next(sampled, windows[len(windows) // 2].after)
-        turns = interleaving.profile(self._executor, jobs, first, windows[-1].last)
+        # From the first record on, since sides that train at once can stall each other's threads.
+        turns = interleaving.profile(self._executor, jobs, windows[0].after, windows[-1].last)
         self._seconds += turns.seconds
         for variant in jobs:
             variant.checkout.reset()
