@@ -1,10 +1,12 @@
 """Causes from profiles whose truth is known. Times are in ms."""
 
 import pytest
-from support.profiles import WINDOWS, evidence
+from support.profiles import WINDOWS, evidence, site
 
-from trainpace.explain.causes import explain_speed
+from trainpace.explain.causes import explain_memory, explain_speed
+from trainpace.explain.evidence import Evidence
 from trainpace.model.comparison import Result
+from trainpace.model.profile import Profile, Window
 
 FORWARD = "main:y = model(x) > lib.Model:h = self.layer(x) > torch.linear:return addmm(x)"
 BACKWARD = "main:loss.backward() > torch.autograd.graph.run:engine.run()"
@@ -207,3 +209,30 @@ def test_an_operators_line_is_that_of_its_large_call_and_not_of_its_many_small_o
         }
 
     assert explained(side(0), side(1), 5).why[0].code == "m.to(dtype)"
+
+
+def holding(steady, leak=0):
+    """MiB that are held after steps 5 and 45."""
+    windows = [Window("memory", 1, 5), Window("memory", 5, 45)]
+    tables = (steady | {"main:kept.append(y) # tensors": leak * each.last} for each in windows)
+    sizes = dict(enumerate({site(text): size for text, size in t.items()} for t in tables))
+    return Profile(windows, {("held", 0): sizes, ("peak", 0): sizes})
+
+
+def memory_causes(metric, base, head, extra):
+    result = Result("a", metric, "regression", "MiB", "lower", 300, 300 + extra, steps=(5, 200))
+    why = explain_memory(result, Evidence(base, head, 0.02, None, 0.5)).why
+    return [(cause.code, round(cause.extra)) for cause in why]
+
+
+def test_a_leak_is_carried_to_the_last_step_and_memory_that_was_freed_a_line_later_is_no_cause():
+    base = {"main:x = load() # start": 20, "main:net = Net() # start": 60}
+    head = {"main:x = load() # start": 60, "main:net = Net() # start": 20}
+    named = memory_causes("host_memory", holding(base), holding(head, leak=1), 200)
+    assert named == [("kept.append(y)", 200)]
+
+
+@pytest.mark.parametrize(("metric", "code"), [("host_memory", "load()"), ("gpu_memory", "Net()")])
+def test_the_host_and_the_device_each_have_their_own_lines(metric, code):
+    head = {"main:load() # tensors": 90, "main:Net() # tensors on the device": 90}
+    assert memory_causes(metric, holding({}), holding(head), 90) == [(code, 90)]

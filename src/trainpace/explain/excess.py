@@ -1,8 +1,8 @@
 """The head's extra cost, site by site, once code that only moved has been set against itself.
 
 What the base has more of is cancelled against what the head has more of, the most alike first:
-the same line under the nearest common caller, and then anything under it. So a function that was
-renamed, wrapped or moved has no excess, and nor has a line that was reworded at the same cost.
+the same line under the nearest common caller, the same operator, and then anything. So a function
+that was renamed, wrapped or moved has no excess, and nor has a line that was only reworded.
 """
 
 import functools
@@ -28,6 +28,7 @@ def excess_of(costs: Costs) -> Floats:
     ]
     leaves = [(path[-1:], site.operator) for path, site in zip(paths, costs.sites, strict=True)]
     _cancel(gains, paths, leaves)
+    _cancel(gains, paths, [site.operator for site in costs.sites])
     _cancel(gains, paths, [None] * len(paths))
     return np.maximum(gains, 0.0)
 

@@ -84,4 +84,5 @@ def _traced() -> dict[Site, float]:
 
 
 def _in_mib(sizes: dict[Site, float]) -> dict[Site, float]:
-    return {site: size / MIB for site, size in sizes.items() if size >= _LEAST}
+    """A line may give back what another has taken."""
+    return {site: size / MIB for site, size in sizes.items() if abs(size) >= _LEAST}
