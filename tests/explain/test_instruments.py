@@ -190,6 +190,7 @@ for step, x in enumerate(torch.utils.data.DataLoader(Slow(), 2, num_workers=1), 
     if loss > 1e9:
         break
     positive = x[x > 0]
+    x.std()
     step == 12 and square(torch.ones(3, 3, 3))
     optimizer.step()
     optimizer.zero_grad()
@@ -241,6 +242,7 @@ def test_operators_have_their_types_and_shapes(pytorch):
     assert calls["aten::addmm on float32[8], float32[2,4], float32[4,8]"] == 1
     assert [n for name, n in calls.items() if name.startswith("gloo:all_reduce")] == [1]
     assert not [name for name in calls if name.startswith("aten::linear")]
+    assert calls["aten::std on float32[2,4]"] == 1
 
 
 def test_a_loaders_worker_is_sampled_while_it_fetches(pytorch):

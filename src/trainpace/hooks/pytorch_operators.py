@@ -88,8 +88,10 @@ class Operators(Instrument):
         packet = getattr(self._torch.ops.aten, short, None) if space == "aten" else None
         key = self._torch._C.DispatchKey.CompositeImplicitAutograd
         known = self._torch._C._dispatch_has_kernel
-        overloads = [getattr(packet, each) for each in packet.overloads()] if packet else []
-        return not any(known(op.name()) and op.has_kernel_for_dispatch_key(key) for op in overloads)
+        # Even `linear` has a kernel of its own for `out=`.
+        names = [each for each in packet.overloads() if not each.endswith("out")] if packet else []
+        overloads = [op for op in (getattr(packet, each) for each in names) if known(op.name())]
+        return not overloads or not all(op.has_kernel_for_dispatch_key(key) for op in overloads)
 
 
 def _start(event: Any) -> float:

@@ -45,7 +45,7 @@ def _reason(cause: Cause) -> Reason:
     costs = f"{format_value(base, cause.unit)} → {format_value(head, cause.unit)}"
     name = clip(short_name(cause.name), _MAX_NAME)
     is_own_line = cause.changed and cause.kind == "function"
-    subject = "your changed line" + f" in {name}" * (name != "<module>") if is_own_line else name
+    subject = "your changed line" + f" in {name}" * (name[:1] != "<") if is_own_line else name
     details = [costs, f"in {cause.process}" if cause.process else "", cause.detail, cause.package]
     details += ["a line that you changed"] if cause.changed and not is_own_line else []
     return Reason(
