@@ -23,8 +23,8 @@ LOOPBACK = "127.0.0.1"
 _PORTS = range(20000, 29000)
 
 _BOOTSTRAP = Path(__file__).with_name("bootstrap")
-# A git hook that calls trainpace has these pointing at the user's checkout.
 _PROFILE = "TRAINPACE_HOOK_PROFILE"
+# A git hook that calls trainpace has these pointing at the user's checkout.
 _DROPPED = (
     *("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "TRAINPACE_TREES"),
     *(*HOOK_VARIABLES, _PROFILE),

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from trainpace.explain.evidence import Evidence, Finding
 from trainpace.explain.flame import flame_nodes
-from trainpace.explain.functions import function_findings
+from trainpace.explain.functions import HELPERS, function_findings
 from trainpace.explain.lines import memory_causes
 from trainpace.explain.operators import compile_findings, operator_findings
 from trainpace.model.causes import Cause, Flame
@@ -16,7 +16,6 @@ from trainpace.model.comparison import Result
 _MOST_CAUSES = 6
 _MOST_PACKAGES = 5
 _ENOUGH = 0.6  # of a change; once other causes hold that, no place of waiting is named
-_PROCESSES = {"loader workers": "worker_time", "another thread": "thread_time"}
 _INSTRUMENTS = ("stacks", "operators", "memory")
 
 
@@ -42,7 +41,7 @@ def explain_memory(result: Result, evidence: Evidence) -> Result:
 def _with_causes(
     result: Result, evidence: Evidence, causes: Sequence[Cause], unexplained: float | None
 ) -> Result:
-    faults = {**evidence.base.faults, **evidence.head.faults}
+    faults = evidence.faults
     notes = [f"profiling {name} failed: {faults[name]}" for name in _INSTRUMENTS if name in faults]
     packages = _packages(evidence, causes) if causes or unexplained else []
     return replace(
@@ -127,7 +126,7 @@ def _flames(case: str, evidence: Evidence, findings: Sequence[Finding]) -> list[
     of_rank = [f"rank {rank}"] * (len(ranks) > 1)
     shown = {"": "time"} | {
         process: measure
-        for process, measure in _PROCESSES.items()
+        for measure, process in HELPERS.items()
         if any(finding.cause.process.startswith(process) for finding in findings)
     }
     return [

@@ -14,14 +14,12 @@ from trainpace.model.profile import Profile
 from trainpace.model.run import Series
 from trainpace.model.units import relative_change
 from trainpace.stats.interval import (
-    FALSE_ALARM_RATE,
-    Significance,
+    ONE_LOOK,
     breaches,
     check_limit,
     with_checks,
 )
 
-_ONE_LOOK = Significance(FALSE_ALARM_RATE, sequential=False)
 _DIGITS = 9  # to which sums of MiB are rounded, so that their order does not matter
 _BETWEEN_STEPS = "not exact: it varies between steps"
 _BETWEEN_LAUNCHES = "not exact: it varies between launches"
@@ -76,7 +74,7 @@ def _result(
     elif len(every) > 1:  # the same steps gave the same counts with another seed
         ends = head - base, head - base
     tolerance = rule.count_tolerance(tolerance)
-    checks = [check_limit(name, limit, [head], unit, "lower", _ONE_LOOK) for limit in rule.limits]
+    checks = [check_limit(name, limit, [head], unit, "lower", ONE_LOOK) for limit in rule.limits]
     gates = name in case.metrics and rule.gates_as_count and not rival
     verdict, is_gate = with_checks(
         _verdict(base, head, ends, tolerance), checks, gates, rule.gate is not False

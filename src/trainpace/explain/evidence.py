@@ -22,6 +22,11 @@ class Evidence:
     extra: float | None  # seconds per step; None unless a change was shown
     luck: float  # the share of any cost by which two launches of the same code may differ
 
+    @property
+    def faults(self) -> dict[str, str]:
+        """Of either side, by instrument."""
+        return {**self.base.faults, **self.head.faults}
+
     def costs(self, measure: str, rank: int) -> Costs | None:
         return Costs.of(self.base, self.head, measure, rank)
 

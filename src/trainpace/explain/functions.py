@@ -27,7 +27,7 @@ _GOOD_CALLER = 0.5  # of the best score, for changed code that leads to the caus
 _MOSTLY = 0.6
 _STANDS_OUT = 1.3  # times its share of the base's time, which its share of the extra must be
 _AS_MEASURED = 0.75  # a function's excess over its gain; under this, much of the gain only moved
-_HELPERS = {"worker_time": "loader workers", "thread_time": "another thread"}
+HELPERS = {"worker_time": "loader workers", "thread_time": "another thread"}
 _BACKWARD = re.compile(r"torch/autograd/(graph|__init__)\.py|paddle/.*tensor_patch_methods\.py")
 _WAITS = re.compile(
     r"(threading|queue|selectors|multiprocessing/\w+|concurrent/futures/\w+)\.py"
@@ -56,7 +56,7 @@ def function_findings(evidence: Evidence, rank: int) -> list[Finding]:
     # Unless the loop waits for a helper, that can hold no more of a change than the loop has left.
     held = sum(each.seconds for each in findings if not (each.is_wait or each.is_caller))
     room = math.inf if waits_for_helper or evidence.extra is None else evidence.extra - held
-    for measure, process in _HELPERS.items() if evidence.matters(room) else ():
+    for measure, process in HELPERS.items() if evidence.matters(room) else ():
         if not (costs := evidence.costs(measure, rank)):
             continue
         if not waits_for_helper:  # a thread that sleeps does so for as long as a step takes

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from trainpace.explain.costs import Costs, Difference, Mask, identity
+from trainpace.explain.costs import Costs, Mask, identity
 from trainpace.explain.evidence import Evidence
 from trainpace.explain.excess import excess_of
 from trainpace.model.causes import Cause, CauseKind
@@ -49,8 +49,9 @@ def _memory_causes(evidence: Evidence, result: Result, rank: int) -> list[Cause]
         return _by_line(evidence, growth, "memory", MIB_PER_STEP, least)
     # Tracing is slow and so ends early. A line that leaks has gone on by the last timed step.
     further = max((result.steps or (0, 0))[1] - window.last, 0)
-    leaks = _by_line(evidence, growth, "memory", "MiB", least / (window.last + further))
-    leaks = leaks if window.last - window.after >= _STEPS_OF_A_LEAK else []
+    leaks = []
+    if window.last - window.after >= _STEPS_OF_A_LEAK:
+        leaks = _by_line(evidence, growth, "memory", "MiB", least / (window.last + further))
     last = replace(peak, base=peak.base[:, -1:], head=peak.head[:, -1:])
     least = min(least, max(_SMALLEST_MEMORY_SHARE * last.gains.sum(), least / 4))
     causes = {cause.where: cause for cause in _by_line(evidence, last, "memory", "MiB", least)}
@@ -82,8 +83,6 @@ def _by_line(
         stack = costs.sites[rows[0]].stack
         frame = stack[0] if stack else None
         size = costs.difference(np.isin(np.arange(len(excess)), rows))
-        if costs.windows == 1:
-            size = Difference(size.base, size.head)
         operators = [costs.sites[row].operator for row in rows[:_MOST_OPERATORS] if excess[row]]
         cause = evidence.cause(kind, ", ".join(dict.fromkeys(operators)), frame, size, unit)
         if len(stack) > 1 and excess[rows[0]] >= _MOSTLY * excess[rows].sum():

@@ -48,7 +48,9 @@ def operator_findings(evidence: Evidence, rank: int) -> list[Finding]:
         cause = evidence.cause("operator", site.operator, _line(evidence, name, rank), size, "s")
         is_wait = name.startswith(_COLLECTIVES) and not is_other_work
         findings.append(Finding(replace(cause, detail=detail), size.extra, rank, is_wait))
-    return findings[:_MOST_CAUSES]
+        if len(findings) == _MOST_CAUSES:
+            break
+    return findings
 
 
 def compile_findings(evidence: Evidence, rank: int) -> Iterator[Finding]:

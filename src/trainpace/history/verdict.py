@@ -18,9 +18,8 @@ from trainpace.stats.digits import within_rounding
 from trainpace.stats.gates import too_good
 from trainpace.stats.growth import is_slight
 from trainpace.stats.interval import (
-    FALSE_ALARM_RATE,
     MIN_LAUNCHES,
-    Significance,
+    ONE_LOOK,
     breaches,
     check_limit,
 )
@@ -257,9 +256,8 @@ def _with_limits(series: TrackedSeries, result: Result) -> Result:
         return result
     entries = series.entries(-1)
     values = track.values[entries[track.usable[entries]]].tolist()
-    significance = Significance(FALSE_ALARM_RATE, sequential=False)
     checks = tuple(
-        check_limit(rule.name, limit, values, result.unit, result.better, significance)[0]
+        check_limit(rule.name, limit, values, result.unit, result.better, ONE_LOOK)[0]
         for limit in rule.limits
     )
     causes = breaches(checks)

@@ -168,41 +168,39 @@ class Explaining(Task):
             self.give_up(_text_of(error), metrics)
 
     def _explain_time(self) -> None:
-        steps = timed_steps(self._case, self._runs)
-        counting = plan.count_windows(steps, COMPILES in self._counts)
-        launches = [self._evidence(plan.time_windows(steps) if self._speed else counting, 0)]
+        steps, counts_compiles = timed_steps(self._case, self._runs), COMPILES in self._counts
         if self._speed:
-            result, self.flames = explain_speed(self._speed, launches[0])
+            first = self._evidence(plan.time_windows(steps))
+            result, self.flames = explain_speed(self._speed, first)
             self._update([result])
-        printed = {name for run in self._runs for name in run.metrics}
-
-        def counts() -> list[Result]:
-            results = count_results(self._case, launches, self._options.tolerance, self._is_rival)
-            return [result for result in results if result.metric not in printed]
-
+        else:
+            first = self._evidence(plan.count_windows(steps, counts_compiles))
+        counts = self._count_results([first])
         # A count that differs may do so between any two launches. A slower step bears it out.
-        is_borne_out = launches[0].extra is not None
-        if any(r.base != r.head and (r.gate or r.limits or not is_borne_out) for r in counts()):
-            launches.append(self._evidence(launches[0].head.windows, 1, counts_only=True))
-        self._update(counts())
-        if lacking := set(self._counts) - {result.metric for result in counts()}:
-            faults = {**launches[0].base.faults, **launches[0].head.faults}
-            self.give_up(faults.get("counts", "hooks count it only in PyTorch"), lacking)
+        is_borne_out = first.extra is not None
+        if any(r.base != r.head and (r.gate or r.limits or not is_borne_out) for r in counts):
+            kept = ("warm_up", "counts", *["stacks", "compiles"] * counts_compiles)
+            windows = [window for window in first.head.windows if window.instrument in kept]
+            counts = self._count_results([first, self._evidence(windows, again=1)])
+        self._update(counts)
+        if lacking := set(self._counts) - {result.metric for result in counts}:
+            self.give_up(first.faults.get("counts", "hooks count it only in PyTorch"), lacking)
+
+    def _count_results(self, launches: Sequence[Evidence]) -> list[Result]:
+        """Without those whose names the script prints figures of its own under."""
+        printed = {name for run in self._runs for name in run.metrics}
+        results = count_results(self._case, launches, self._options.tolerance, self._is_rival)
+        return [result for result in results if result.metric not in printed]
 
     def _explain_memory(self) -> None:
         may_leak = self._runs[1].value(MEMORY_GROWTH) != 0
         windows = plan.memory_windows(timed_steps(self._case, self._runs), may_leak)
-        evidence = self._evidence(windows, 0)
+        evidence = self._evidence(windows)
         self._update(explain_memory(result, evidence) for result in self._memories)
 
-    def _evidence(
-        self, windows: Sequence[Window], again: int, counts_only: bool = False
-    ) -> Evidence:
+    def _evidence(self, windows: Sequence[Window], again: int = 0) -> Evidence:
         """Both sides get the seed of a timed round, or with `again` another."""
         assert self._last
-        if counts_only:
-            kept = ("warm_up", "counts", *["stacks", "compiles"] * (COMPILES in self._counts))
-            windows = [window for window in windows if window.instrument in kept]
         seed = (self._last.seed or self._request.seed) + again
         jobs = {
             variant: profiled(variant.job(seed), run, windows)

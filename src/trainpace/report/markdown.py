@@ -52,7 +52,7 @@ def table_text(table: Table) -> str:
 
 def remark_items(table: Table) -> Iterator[str]:
     """A list item for all that a table's cells have no room for, each naming its row or group."""
-    label = next((n for n, column in enumerate(table.columns) if column.kind == "name"), 0)
+    label = _label_column(table)
     for group in table.groups:
         title = name(group.title)
         for row in group.rows:
@@ -70,7 +70,7 @@ def remark_items(table: Table) -> Iterator[str]:
 
 def reason_items(table: Table) -> Iterator[str]:
     """A list item for each row that has causes, with those in a list of their own."""
-    label = next((n for n, column in enumerate(table.columns) if column.kind == "name"), 0)
+    label = _label_column(table)
     for group in table.groups:
         for row in (row for row in group.rows if row.reasons):
             lines = [f"- {name(group.title)}, {name(row.cells[label].strip())}: why\n"]
@@ -81,6 +81,10 @@ def reason_items(table: Table) -> Iterator[str]:
                 code = f": {_code(reason.code)}" if reason.code else ""
                 lines.append(f"  - {' '.join(parts)}{code}\n")
             yield "".join(lines)
+
+
+def _label_column(table: Table) -> int:
+    return next((n for n, column in enumerate(table.columns) if column.kind == "name"), 0)
 
 
 def next_step(step: NextStep) -> str:

@@ -28,7 +28,7 @@ _STYLES: dict[Tone, str] = {
     "quiet": "dim",
 }
 _INDENT = "  "
-_WHY = "why  "
+_WHY = _INDENT * 3 + "why  "
 _PLAIN_PROGRESS_SECONDS = 15.0  # between lines of progress in a CI log
 _PLAIN_ROUND_SECONDS = 2.0  # between its lines on rounds, where those are very short
 
@@ -81,8 +81,8 @@ def _table_lines(table: Table, width: int) -> Iterator[Text]:
             for remark in row.remarks:
                 yield Text(_wrapped(remark, _INDENT * 3, width))
             for number, reason in enumerate(brief(row.reasons)):
-                text = _wrapped(reason.sentence, _INDENT * 3 + " " * len(_WHY), width)
-                yield Text(text if number else text.replace(" " * 11, _INDENT * 3 + _WHY, 1))
+                text = _wrapped(reason.sentence, " " * len(_WHY), width)
+                yield Text(text if number else _WHY + text[len(_WHY) :])
         for remark in (*group.remarks, *(f"warning: {text}" for text in group.warnings)):
             yield Text(_wrapped(remark, _INDENT, width), "yellow")
         for line in group.log:

@@ -70,6 +70,9 @@ class Significance:
         return _student_quantile(self.alpha * share, dof)
 
 
+ONE_LOOK = Significance(FALSE_ALARM_RATE, sequential=False)
+
+
 @functools.lru_cache(maxsize=65536)
 def _student_quantile(tail: float, dof: float) -> float:
     return -float(stdtrit(dof, tail))

@@ -31,7 +31,7 @@ from trainpace.model.units import speed_ratio
 from trainpace.stats.gates import Gate, gates
 from trainpace.stats.growth import growth_estimate
 from trainpace.stats.interval import (
-    FALSE_ALARM_RATE,
+    ONE_LOOK,
     CheckedLimit,
     Estimate,
     Judgement,
@@ -334,7 +334,6 @@ def _against_seeds(
 
 # Results that have no two numbers to compare: crashes, and what only one side has.
 
-_ONE_LOOK = Significance(FALSE_ALARM_RATE, sequential=False)
 # These come and go with how a launch could be observed, which is no news about the code.
 _INCIDENTAL = (
     WALL_STEP_TIME,
@@ -441,11 +440,11 @@ def _single_side_result(
     first = next(run for run in runs if name in run.metrics)
     unit, better = first.metrics[name].unit, first.metrics[name].better
     result = replace(result, unit=unit, better=better, rounds=len(values), clock=first.clock(name))
-    level = level_interval(values, _ONE_LOOK)[0]
+    level = level_interval(values, ONE_LOOK)[0]
     if side == "base":
         return replace(result, base=level)
     checks = tuple(
-        check_limit(name, limit, values, unit, better, _ONE_LOOK)[0] for limit in rule.limits
+        check_limit(name, limit, values, unit, better, ONE_LOOK)[0] for limit in rule.limits
     )
     result = replace(result, head=level, limits=checks)
     if causes := breaches(checks):

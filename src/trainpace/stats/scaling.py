@@ -19,8 +19,8 @@ from trainpace.model.outcomes import CONFIDENCE, Curve, ScalePoint, ScalingMode,
 from trainpace.model.run import Run, Scope, Series, warnings_of
 from trainpace.model.units import Quantity, canonical
 from trainpace.stats.interval import (
-    FALSE_ALARM_RATE,
     MIN_LAUNCHES,
+    ONE_LOOK,
     CheckedLimit,
     Significance,
     breaches,
@@ -280,7 +280,7 @@ class ScalingSamples:
         """A speed-up with no other to compare it with, where limits still hold."""
         if (speedup := self.speedup(case)) is None:
             return None
-        significance = Significance(FALSE_ALARM_RATE, sequential=False)
+        significance = ONE_LOOK
         checks = tuple(check for check, _ in self.limits(case, rule, significance))
         cause = "; ".join(breaches(checks)) or None
         result = Result(case, SPEEDUP, "regression" if cause else "new", "", "higher", cause=cause)
