@@ -18,6 +18,8 @@ HEAVY_FILES = (
     "bisect/test_edited_suite",
     "bisect/test_repository",
     "cloud/",
+    "dependencies/test_layers",
+    "dependencies/test_revisions",
     "docs/test_benchmarks",
     "execute/test_gpu_memory",
     "execute/test_launch",

@@ -8,7 +8,7 @@ from support.scripted import ScriptedExecutor
 from support.simulation import NOISES, compare_on
 
 from trainpace import Options, Run
-from trainpace.history.bisect import BisectJournal, Search, Trials
+from trainpace.history.search import BisectJournal, Search, Trials
 from trainpace.model.case import Case
 
 

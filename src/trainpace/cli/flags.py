@@ -194,8 +194,30 @@ BASE_ENV = _option(
 HEAD_ENV = _option(
     "head_env", Path, text("--head-env", "DIR", "The head's environment, already built.")
 )
+BASE_WITH = _option(
+    "base_with",
+    list[str],
+    text(
+        "--base-with", "SPEC", "Install this requirement over the base's environment. Repeatable."
+    ),
+)
+HEAD_WITH = _option(
+    "head_with",
+    list[str],
+    text(
+        "--head-with", "SPEC", "Install this requirement over the head's environment. Repeatable."
+    ),
+)
+PINS = _option(
+    "pins",
+    bool,
+    switch("--pins/--no-pins", "Give each revision its own pins of the packages that differ."),
+    True,
+)
 CACHE_DIR = _option(
-    "cache_dir", Path, text("--cache-dir", "DIR", "For builds. By default .trainpace/cache.")
+    "cache_dir",
+    Path,
+    text("--cache-dir", "DIR", "For builds and layers. By default .trainpace/cache."),
 )
 
 # Where it runs.

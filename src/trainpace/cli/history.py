@@ -36,7 +36,7 @@ class _ExportFormat(StrEnum):
 @takes(
     *(flags.KEYWORDS, flags.ACCEPT, flags.STRICT, flags.MACHINE, flags.VERBOSE, *flags.RESULT),
     *(*flags.PROJECT, *flags.TWO_SIDES, *flags.POOL, flags.BASE_ENV, flags.HEAD_ENV),
-    *(flags.CACHE_DIR, flags.SEED, *flags.EXPLAINING),
+    *(flags.CACHE_DIR, flags.SEED, *flags.EXPLAINING, flags.PINS),
     junit=True,
 )
 def check(
@@ -69,11 +69,11 @@ def changes(cli: Invocation, metric: flags.Metric = None, as_of: flags.AsOf = No
 @takes(
     *(flags.KEYWORDS, *flags.TWO_SIDES, *flags.POOL, flags.VERBOSE, *flags.RESULT, *flags.PROJECT),
     *(flags.HEAD_ENV, flags.CACHE_DIR, *flags.LAUNCH_LIMITS, flags.PATTERNS, flags.MACHINE),
-    *(flags.SEED, *flags.EXPLAINING),
+    *(flags.SEED, *flags.EXPLAINING, flags.HEAD_WITH, flags.PINS),
 )
 def bisect(
     cli: Invocation,
-    good: Annotated[str, typer.Argument(help="A revision from before it got worse.")],
+    good: Annotated[str, typer.Argument(help="A revision or a release from before it got worse.")],
     bad: Annotated[str, typer.Argument(help="A later one that is worse.")],
     metric: Annotated[
         str | None, text("--metric", "NAME", "By default the gated one that is worst.")
@@ -84,11 +84,17 @@ def bisect(
     restart: Annotated[
         bool, switch("--restart", "Do not resume a search that was interrupted.")
     ] = False,
+    package: Annotated[
+        str | None, text("--package", "NAME", "Search this package's releases, not commits.")
+    ] = None,
 ) -> None:
-    """Find the commit that made training worse."""
-    from trainpace.history.bisect import bisect
+    """Find the commit, or the release of a package, that made training worse."""
+    from trainpace.history.bisect import bisect, bisect_package
 
-    cli.send(bisect(good, bad, cli.options, metric, command, restart))
+    if package is None:
+        cli.send(bisect(good, bad, cli.options, metric, command, restart))
+    else:
+        cli.send(bisect_package(package, good, bad, cli.options, metric, command, restart))
 
 
 @takes(flags.KEYWORDS, flags.MACHINE, *flags.RESULT, *flags.PROJECT)

@@ -32,7 +32,7 @@ class _Scope(StrEnum):
     *(flags.KEYWORDS, *flags.TWO_SIDES, flags.ACCEPT, flags.STRICT, *flags.POOL, *flags.CLOUD),
     *(flags.VERBOSE, *flags.RESULT, *flags.PROJECT, flags.BASE_ENV, flags.HEAD_ENV),
     *(flags.CACHE_DIR, *flags.LAUNCH_LIMITS, flags.PATTERNS, flags.MACHINE, flags.SEED),
-    *(flags.RULE_OUT, *flags.EXPLAINING),
+    *(flags.RULE_OUT, *flags.EXPLAINING, flags.BASE_WITH, flags.HEAD_WITH, flags.PINS),
     junit=True,
 )
 def compare(
@@ -54,6 +54,8 @@ def compare(
         raise TrainpaceError("compare takes one of: revisions, --command, --log, --by")
     if logs and cli.value(flags.EXPLAIN):
         raise TrainpaceError("--explain profiles a job as it runs, which saved logs do not allow")
+    if logs and (cli.value(flags.BASE_WITH) or cli.value(flags.HEAD_WITH)):
+        raise TrainpaceError("--base-with and --head-with need a job to run, not saved logs")
     if commands:
         report = cli.measure(trainpace.compare_commands, commands=commands)
     elif logs:

@@ -29,6 +29,7 @@ from trainpace.execute.processes import LocalProcesses, NodeSamples, Output
 from trainpace.model.case import Command
 from trainpace.model.errors import TrainpaceError
 from trainpace.model.machine import RunEnvironment
+from trainpace.model.packages import ImportedModule
 
 _TICK = 0.2  # seconds between signs of life, which also keep trainpace's copy of the clock going
 _MOST_UNSENT = 256  # messages of up to 64 KiB. Beyond that, a job that floods has to wait
@@ -120,7 +121,8 @@ class Agent:
             )
         folder, root = Path(site["folder"]), Path(site["root"])
         packages = {name: Path(home) for name, home in site["packages"].items()}
-        self._site = RunEnvironment(folder, venv, root, tuple(map(Path, site["foreign"])), packages)
+        foreign, layer = tuple(map(Path, site["foreign"])), site["layer"] and Path(site["layer"])
+        self._site = RunEnvironment(folder, venv, root, foreign, packages, layer)
         self._imports = site["imports"]
         self._mirrors[mirror].restore()
         output = self._scratch / "output"
@@ -149,6 +151,10 @@ class Agent:
     def finish(self) -> NodeSamples:
         assert self._job
         return self._job.finish()[0]
+
+    def imported(self) -> list[ImportedModule] | None:
+        assert self._job
+        return self._job.imported()
 
     def _reply(self, request: Message) -> Message:
         try:

@@ -48,6 +48,7 @@ _SENT = (
     "hooks/*.py",
     "model/*.py",
     "repo/__init__.py",
+    "repo/distributions.py",
     "repo/files.py",
     "workloads/**/*.py",
 )

@@ -16,6 +16,7 @@ from trainpace.execute import host
 from trainpace.execute.environment import site_environment
 from trainpace.execute.job import Job
 from trainpace.model.errors import TrainpaceError
+from trainpace.repo.files import is_environment
 from trainpace.repo.git import Repo
 from trainpace.repo.private_files import decrypted_under, is_credential_file, is_named
 
@@ -60,10 +61,10 @@ class FileSync:
         self._agents, self._nodes = agents, range(agents.count)
         self._left_out = (logs, logs.parent / "cache")
         self._names = (f"copy{number}" for number in itertools.count())
-        self._delivered: dict[tuple[Path, Path | None], Delivered] = {}
+        self._delivered: dict[tuple[Path | None, ...], Delivered] = {}
 
     def deliver(self, job: Job) -> Delivered:
-        key = job.site.folder, job.site.venv
+        key = job.site.folder, job.site.venv, job.site.layer
         if key not in self._delivered:
             self._delivered[key] = self._deliver(job)
         return self._delivered[key]
@@ -78,8 +79,11 @@ class FileSync:
         venvs = [site.venv] * len(self._nodes)
         if site.venv and any(site.venv.glob(BUILT_VENV)):
             venvs = [*self._send(site.venv, entries_of(site.venv), is_venv=True)[1]]
+        layers = [site.layer] * len(self._nodes)
+        if site.layer:  # its certificates are the packages' own, so none is held back
+            layers = [*self._send(site.layer, dict(_walk(site.layer, "", (), ())))[1]]
 
-        def site_in(copy: Path, venv: Path | None) -> Message:
+        def site_in(copy: Path, venv: Path | None, layer: Path | None) -> Message:
             def moved(path: Path) -> str:
                 return str(copy / path.relative_to(root))
 
@@ -87,6 +91,7 @@ class FileSync:
             return {
                 "folder": moved(folder),
                 "venv": venv and str(venv),
+                "layer": layer and str(layer),
                 "root": str(copy),
                 "foreign": list(map(str, [*site.foreign, root])) if site.root else [],
                 "packages": {package: moved(home) for package, home in packages.items()},
@@ -95,7 +100,7 @@ class FileSync:
 
         missed = [path for path in absent if not _NEVER_MISSED.search(path)]
         missed.sort(key=lambda path: path.startswith("."))
-        return Delivered(list(map(site_in, copies, venvs)), name, tuple(missed))
+        return Delivered(list(map(site_in, copies, venvs, layers)), name, tuple(missed))
 
     def _send(
         self, origin: Path, entries: Entries, is_venv: bool = False
@@ -178,7 +183,7 @@ def _walk(
         if stat.S_ISLNK(status.st_mode):
             target = Path(os.path.normpath(file.parent / file.readlink()))
             yield path, [LINK, str(file.readlink() if target.is_relative_to(root) else target)]
-        elif path in linked or not os.access(file, os.R_OK) or _is_environment(file):
+        elif path in linked or not os.access(file, os.R_OK) or is_environment(file):
             yield path, [LINK, str(file)]
         elif stat.S_ISDIR(status.st_mode):
             yield path, [FOLDER]
@@ -187,13 +192,9 @@ def _walk(
             yield path, [FILE, status.st_size, status.st_mtime_ns, stat.S_IMODE(status.st_mode)]
 
 
-def _is_environment(path: Path) -> bool:
-    return (path / "pyvenv.cfg").exists() or (path / "conda-meta").exists()
-
-
 def _secret_test(root: Path) -> Callable[[str], bool]:
     """For files that git's filter decrypted, and for untracked ones that look like credentials."""
-    if _is_environment(root):  # its certificates are the packages' own
+    if is_environment(root):  # its certificates are the packages' own
         return lambda _: False
     decrypted = decrypted_under(root)
     tracked = set((Repo(root).ask("ls-files", "-z", "--recurse-submodules") or "").split("\0"))

@@ -23,6 +23,7 @@ from trainpace.execute.running import RunningJob
 from trainpace.model.case import Case
 from trainpace.model.errors import TrainpaceError
 from trainpace.model.machine import Machine
+from trainpace.model.packages import ImportedModule
 from trainpace.model.round import JobTraits, TurnPlan, TurnRequest, TurnRound
 from trainpace.model.run import Run
 from trainpace.model.units import format_duration, parse_duration
@@ -231,7 +232,8 @@ class ClusterExecutor:
         return self._machines[0]
 
     def software(self, job: Job) -> Mapping[str, str]:
-        case, key = job.case, (job.site.folder, job.site.venv, job.case.command)
+        case, site = job.case, job.site
+        key = site.folder, site.venv, site.layer, case.command
         if key not in self._software:
             self._enter(self._files.deliver(job), 1)
             (self._software[key],) = self._agents.ask(
@@ -318,3 +320,8 @@ class RemoteProcesses:
         if self._was_killed:
             time.sleep(_DYING)
         return [NodeSamples(*reply) for reply in self._agents.ask("finish", self._nodes)]
+
+    def imported(self) -> list[ImportedModule] | None:
+        """The first node's come last, so theirs count where the nodes differ."""
+        replies = [r for r in self._agents.ask("imported", self._nodes) if r is not None]
+        return [ImportedModule(*row) for r in reversed(replies) for row in r] if replies else None

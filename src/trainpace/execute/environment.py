@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from trainpace.execute.hook_server import HOOK_VARIABLES
+from trainpace.execute.imports import IMPORT_LOG
 from trainpace.execute.job import Job
 from trainpace.model.case import Case, Command, fill, fill_command
 from trainpace.model.machine import RunEnvironment
@@ -24,10 +25,11 @@ _PORTS = range(20000, 29000)
 
 _BOOTSTRAP = Path(__file__).with_name("bootstrap")
 _PROFILE = "TRAINPACE_HOOK_PROFILE"
+_LAYER = "TRAINPACE_LAYER"
 # A git hook that calls trainpace has these pointing at the user's checkout.
 _DROPPED = (
     *("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "TRAINPACE_TREES"),
-    *(*HOOK_VARIABLES, _PROFILE),
+    *(*HOOK_VARIABLES, _PROFILE, IMPORT_LOG, _LAYER),
 )
 _CACHES = {
     "TORCHINDUCTOR_CACHE_DIR": "inductor",
@@ -37,7 +39,7 @@ _CACHES = {
 _OPTIONAL_CACHES = ("JAX_COMPILATION_CACHE_DIR", "NUMBA_CACHE_DIR")  # in use only where set
 
 # Credentials that the job may have. The caller sets it, since a pull request can edit the suite.
-_PASS_ENV = "TRAINPACE_PASS_ENV"
+PASS_ENV = "TRAINPACEPASS_ENV"
 _FORGE_NAME = re.compile(r"(?:^|_)(?:GITHUB|GH|GITLAB|GL|GLAB)_|^(?:CI|ACTIONS|INPUT|TRAINPACE)_")
 _WITHHELD = (
     *("ACTIONS_ID_TOKEN_REQUEST_URL", "CI_JOB_JWT_V1", "CI_JOB_JWT_V2", "CI_REPOSITORY_URL"),
@@ -161,6 +163,9 @@ def site_environment(
         path.insert(0, str(site.venv / "bin"))
         env["VIRTUAL_ENV"] = str(site.venv)
         env.pop("PYTHONHOME", None)
+    if site.layer:
+        path.insert(0, str(site.layer / "bin"))
+        env[_LAYER] = "\n".join([str(site.layer), *site.below_layer])
     env["PATH"] = os.pathsep.join(path)
     env["PYTHONPATH"] = os.pathsep.join(filter(None, [str(_BOOTSTRAP), env.get("PYTHONPATH")]))
     env["TRAINPACE_BOOTSTRAP"] = str(_BOOTSTRAP / "sitecustomize.py")
@@ -177,7 +182,7 @@ def site_environment(
 
 def without_credentials(env: Mapping[str, str]) -> dict[str, str]:
     """Without what would let the code under test act on the forge, the store or later CI steps."""
-    passed = set(env.get(_PASS_ENV, "").replace(",", " ").split())
+    passed = set(env.get(PASS_ENV, "").replace(",", " ").split())
     named = {name for name in env if _names_credential(name)}
     secrets = [env[name].strip() for name in named if is_secret_name(name)]
     secrets = [secret for secret in secrets if len(secret) >= _SHORTEST_SECRET]

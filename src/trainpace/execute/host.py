@@ -10,6 +10,7 @@ import shutil
 import subprocess
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
+from string import Template
 from typing import Any, NamedTuple
 
 import psutil
@@ -36,6 +37,9 @@ _CGROUP_FILES = {
     "": ("/sys/fs/cgroup", "memory.max", "anon"),
     "memory": ("/sys/fs/cgroup/memory", "memory.limit_in_bytes", "total_rss"),
 }
+_BEFORE_PROGRAM = re.compile(r"\w+=.*|env|exec|nice|nohup|time", re.DOTALL)
+# The second form is how pip starts a script when the path is long or has a space.
+_PYTHON_SHEBANG = re.compile(rb"""#!(?:/bin/sh\n'''exec' ["']?)?(/[^\n"']*/python[\d.]*)["'\s]""")
 _SLEEPS = b"\nvoluntary_ctxt_switches:"  # in /proc/PID/task/TID/status
 
 
@@ -106,18 +110,28 @@ def cpu_governors() -> set[str]:
 
 
 def python_of(command: Command, cwd: Path, env: Mapping[str, str]) -> str | None:
-    """The interpreter that the command names, or else the first on its PATH."""
+    """The interpreter that the command names, or that of the console script which it starts, such
+    as torchrun; or else the first on its PATH."""
     words = list(command)
     if isinstance(command, str):
         try:
             words = shlex.split(command)
         except ValueError:
             words = []
+
+    def program(word: str) -> str | None:
+        word = os.path.expanduser(Template(word).safe_substitute(env))  # noqa: PTH111
+        return shutil.which(str(cwd / word) if "/" in word else word, path=env["PATH"])
+
     named = [word for word in words if re.fullmatch(r"(.*/)?python[\d.]*", word)]
-    for word in (*named[:1], "python", "python3"):
-        if python := shutil.which(str(cwd / word) if "/" in word else word, path=env["PATH"]):
-            return python
-    return None
+    if named and (python := program(named[0])):
+        return python
+    started = next((word for word in words if not _BEFORE_PROGRAM.fullmatch(word)), None)
+    if started and (script := program(started)):
+        with contextlib.suppress(OSError), Path(script).open("rb") as file:
+            if shebang := _PYTHON_SHEBANG.match(file.read(1000)):
+                return os.fsdecode(shebang[1])
+    return program("python") or program("python3")
 
 
 def describe_software(python: str, env: Mapping[str, str]) -> dict[str, str]:

@@ -61,7 +61,7 @@ class LocalExecutor:
         logs.mkdir(parents=True, exist_ok=True)
         self._logs, self._label = logs.resolve(), label
         self._gpus = Gpus()
-        self._software: dict[str, Mapping[str, str]] = {}
+        self._software: dict[object, Mapping[str, str]] = {}
 
     def for_case(self, case: Case) -> Self:
         """For launches like this case's."""
@@ -103,9 +103,10 @@ class LocalExecutor:
     def software(self, job: Job) -> Mapping[str, str]:
         env = site_environment(job.site, job.case.env)
         python = host.python_of(job.case.command, job.site.folder, env)
-        if python and python not in self._software:
-            self._software[python] = host.describe_software(python, env)
-        return self._software[python] if python else {}
+        key = python, job.site.layer
+        if key not in self._software:
+            self._software[key] = host.describe_software(python, env) if python else {}
+        return self._software[key]
 
     def _launch(
         self, job: Job, check: Callable[[], None], observe: bool
@@ -122,10 +123,12 @@ def _with_warning(job: Job, run: Run) -> Run:
     return replace(run, warnings=(*run.warnings, ONE_MACHINE)) if job.case.nodes > 1 else run
 
 
-def run_to_end(command: Command, site: RunEnvironment, log: Path) -> int:
+def run_to_end(
+    command: Command, site: RunEnvironment, log: Path, extra: Mapping[str, str] | None = None
+) -> int:
     """Run a command that is not measured, such as a build, and give its exit code."""
     remember(command)
-    env = site_environment(site, {"TERM": "dumb"})  # its log is for people to read
+    env = site_environment(site, {"TERM": "dumb", **(extra or {})})  # its log is for people to read
     with contextlib.closing(LogFile(log)) as file, ProcessTree(command, site.folder, env) as tree:
         while (data := tree.read(1.0)) is not None:
             file.write(data)

@@ -23,9 +23,11 @@ import psutil
 from trainpace.execute import host
 from trainpace.execute.gpu import VISIBLE_DEVICES, GpuMonitor, Gpus
 from trainpace.execute.hook_server import HookMessage, HookServer
+from trainpace.execute.imports import ImportLog
 from trainpace.execute.job import NOT_FOUND
 from trainpace.model.case import Command
 from trainpace.model.metric import GPU_MEMORY, GPU_UTILISATION, HOST_MEMORY
+from trainpace.model.packages import ImportedModule
 
 _GRACE = 5.0  # seconds between SIGTERM and SIGKILL, in which a job may save a checkpoint
 _CHUNK = 1 << 16  # the capacity of a pipe on Linux
@@ -86,6 +88,9 @@ class Processes(Protocol):
     def finish(self) -> list[NodeSamples]:
         """Call it once all ranks have ended."""
 
+    def imported(self) -> list[ImportedModule] | None:
+        """Call it after `finish`. None if no Python of the job told what it imports."""
+
 
 # The command and the whole environment of each rank on one node, by the rank's number.
 NodeCommands = Mapping[int, tuple[Command, Mapping[str, str]]]
@@ -111,6 +116,7 @@ class LocalProcesses:
         self._is_stopping = False
         self._paused_at: float | None = None
         self._oom_kills = host.oom_kills()
+        self._imports = ImportLog()
         self._samplers = [self._sampler(node, gpus) for node in nodes]
         self._start(folder, {rank: node[rank] for node in nodes for rank in node})
         self._zero = time.perf_counter()
@@ -181,6 +187,7 @@ class LocalProcesses:
             sampler.stop()
         self._read_waiting()
         self._is_stopping = True
+        self._imports.note_libraries(member.pid for member in self.members())
         for tree in self._running.values():
             tree.end()
         if self.hooks:  # a script that handles SIGTERM at the end of a step must get there
@@ -190,12 +197,16 @@ class LocalProcesses:
         self.close()
         return [sampler.samples() for sampler in self._samplers if self._is_sampled]
 
+    def imported(self) -> list[ImportedModule] | None:
+        return self._imports.modules()
+
     def close(self) -> None:
         """Kill whatever is left."""
         for sampler in self._samplers:
             sampler.stop()
         for tree in self._trees.values():
             tree.close()
+        self._imports.close()
         if self.hooks:
             self.hooks.close()
 
@@ -209,7 +220,8 @@ class LocalProcesses:
         def start(rank: int) -> None:
             command, env = commands[rank]
             hooked = self.hooks.variables(rank) if self.hooks else {}
-            self._trees[rank] = ProcessTree(command, folder, {**env, **hooked})
+            env = {**env, **hooked, **self._imports.variables}
+            self._trees[rank] = ProcessTree(command, folder, env)
 
         try:
             with ThreadPoolExecutor(_MOST_STARTING) as threads:

@@ -1,9 +1,10 @@
 """Gathers what the hooks of a profiled launch send."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
+from trainpace.model.packages import ImportedModule
 from trainpace.model.profile import Amounts, Frame, Profile, Site, Window
 from trainpace.model.run import StepScale
 
@@ -19,12 +20,12 @@ class ProfileReader:
         self._amounts: defaultdict[tuple[str, int], dict[int, Amounts]] = defaultdict(dict)
         # Workers' samples belong to the window that their rank reports next.
         self._of_workers: defaultdict[int, Amounts] = defaultdict(dict)
-        self._packages: dict[str, tuple[str, str]] = {}
+        self._python = ""  # its version
         self._own_lines: set[int] = set()
         self._faults: dict[str, str] = {}
 
     def take(self, rank: int, body: dict[str, Any]) -> None:
-        self._packages |= {top: (name, v) for top, (name, v) in body.get("packages", {}).items()}
+        self._python = body.get("python", self._python)
         self._own_lines.update(body.get("own_lines", ()))
         self._faults |= dict([body["fault"]]) if "fault" in body else {}
         if "amounts" not in body:
@@ -46,11 +47,12 @@ class ProfileReader:
             divisor = 1.0 if name in _LEVELS else steps
             self._amounts[name, rank][number] = {s: amount / divisor for s, amount in sites.items()}
 
-    def profile(self, is_asynchronous: bool) -> Profile:
+    def profile(self, is_asynchronous: bool, modules: Iterable[ImportedModule]) -> Profile:
+        packages = {module: (package, release) for module, package, release in modules}
         return Profile(
             self._windows,
             dict(self._amounts),
-            self._packages,
+            packages | ({"python": ("python", self._python)} if self._python else {}),
             frozenset(self._own_lines),
             self._faults,
             is_asynchronous,

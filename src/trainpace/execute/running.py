@@ -137,9 +137,13 @@ class RunningJob:
             run = replace(with_memory_growth(run, curves), is_countable=is_countable)
         else:
             run = with_memory_growth(run, [])
+        if (modules := self.processes.imported()) is not None:
+            run = replace(
+                run, packages=dict(sorted({m.package: m.release for m in modules}.items()))
+            )
         if logs.profiles:
             is_asynchronous = any(process.is_asynchronous for process in self.steps.processes)
-            run = replace(run, profile=logs.profiles.profile(is_asynchronous))
+            run = replace(run, profile=logs.profiles.profile(is_asynchronous, modules or ()))
         return replace(run, seconds=seconds, seed=job.seed, side=job.side)
 
     def trace(self) -> Trace:

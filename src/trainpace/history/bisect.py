@@ -1,56 +1,40 @@
-"""The `bisect` command: the commit that made a case worse.
+"""The `bisect` command: the commit, or the release of a package, that made a case worse.
 
-`Search` decides which two commits to compare next. `Trials` gives each comparison its gate and
-its share of the budget, `_Commits` checks the commits out and measures them, and `BisectJournal`
-keeps the outcomes, so that a search can be resumed.
+`search.py` has the search itself. Here its two ends are found, and each step is made ready to run.
 """
 
-import contextlib
 import functools
-import hashlib
-import math
 import re
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 
-from pydantic import TypeAdapter, ValidationError
-
+from trainpace.dependencies.installer import NotInstalled
+from trainpace.history.package_steps import PackageSteps, Releases, releases_of, split_upgrade
+from trainpace.history.search import BisectJournal, Search, StraightLine, Target, Trials
 from trainpace.measure.checkouts import Checkouts
 from trainpace.measure.compare import compare_cases
 from trainpace.measure.comparison import Matchup
-from trainpace.measure.plan import refuse_paths_into_checkout
+from trainpace.measure.plan import refuse_paths_into_checkout, requirements_of
 from trainpace.measure.revisions import as_base
 from trainpace.measure.session import Session, open_session
 from trainpace.measure.task import Checkout, Variant
+from trainpace.measure.upgrades import Upgrade, Wanted
 from trainpace.model import metric as names
 from trainpace.model.case import Case, Command
-from trainpace.model.comparison import Report, Result
-from trainpace.model.errors import TrainpaceError, did_you_mean
-from trainpace.model.files import warn_not_kept
-from trainpace.model.history import Bisection, Trial, TrialOutcome, TrialPurpose
+from trainpace.model.comparison import Report
+from trainpace.model.errors import TrainpaceError, did_you_mean, first_few
+from trainpace.model.history import Bisection, Trial
 from trainpace.model.options import Options
-from trainpace.model.secrets import redact
-from trainpace.model.units import format_change, short_commit
-from trainpace.repo.files import replacing
+from trainpace.model.packages import PackageChange
+from trainpace.model.units import short_commit
+from trainpace.repo.conditions import fingerprint
 from trainpace.repo.git import Repo
-from trainpace.repo.worktree import snapshot_commit
-from trainpace.stats.gates import gate_only_on, result_for_metric
-from trainpace.stats.interval import MIN_LAUNCHES
+from trainpace.repo.pin_files import is_pin_file
+from trainpace.repo.worktree import Snapshot, snapshot_commit
 from trainpace.suite.edits import CaseEdit, as_edited, find_edits
 from trainpace.suite.load import Suite
 from trainpace.suite.project import Project, suite_at
-
-# A crash that comes and goes hits the head and spares its parent at most one time in four, so
-# four times in a row has a chance under 1%.
-_CRASH_REPEATS = 4
-# Of the ends' difference: a culprit that explains less has a note that others add to it. A choice.
-_MOST_OF_THE_CHANGE = 0.7
-# Telling a change from none takes more rounds than telling which end a commit is like. A choice.
-_DECISIVE_SHARE = 3
-_NOT_COMPARED = ("failed", "new", "missing")
-
-Measure = Callable[[str, str, Sequence[Case], Options], Report]  # the base's commit and the head's
 
 
 def bisect(
@@ -63,6 +47,7 @@ def bisect(
 ) -> Bisection:
     """Every commit runs both ends' benchmarks, or `command`. It hunts `metric`, or any gate."""
     options = options or Options()
+    asked = requirements_of(options.head_with, options)
     project = Project.find(options)
     repo = project.require_repo()
     good, bad = _resolve_ends(repo, good, bad)
@@ -82,18 +67,119 @@ def bisect(
     _refuse_unknown_metric(metric, cases)
     refuse_paths_into_checkout(cases, snapshot_commit(repo, bad))
     with open_session(project, options) as session:
-        question = (good, bad, cases, metric, options.tolerance, options.on, session.machine.name)
-        journal = BisectJournal(session.store.location.logs, question, restart)
-        if journal.trials:
-            options.progress.say(f"resuming after comparison {len(journal.trials)}")
-        commits = _Commits(session, suite, suite_of, edits)
+        journal = _journal(session, (good, bad, cases, metric), restart)
+        commits = _Commits(session, suite, suite_of, edits, (good, bad), Wanted(asked))
         trials = Trials(commits.measure, cases, metric, options, journal)
         search = Search(repo, trials)
         answer = search.find(good, bad)
+        if answer.commit and answer.confirmation:
+            answer, search = _with_package(answer, answer.confirmation, commits, trials, search)
         if not search.is_unfinished:
             journal.delete()
     subject = repo.subject(answer.commit) if answer.commit else ""
     return replace(answer, subject=subject, machine=commits.machine, command=options.command_line)
+
+
+def bisect_package(
+    package: str,
+    good: str,
+    bad: str,
+    options: Options | None = None,
+    metric: str | None = None,
+    command: Command | None = None,
+    restart: bool = False,
+) -> Bisection:
+    """Every release runs this checkout's benchmarks, or `command`."""
+    options = options or Options()
+    releases = Releases.parse(package, good, bad)
+    asked = requirements_of(options.head_with, options)
+    project = Project.find(options)
+    suite = Suite((Case("command", command),)) if command else project.suite()
+    cases = options.select(suite.cases)
+    _refuse_unknown_metric(metric, cases)
+    with open_session(project, options) as session:
+        checkouts = Checkouts(session, suite)
+        checkout = checkouts.in_place(options.folder) if command else checkouts.here()
+        if checkout.build_failure:
+            raise TrainpaceError(checkout.build_failure.failure_text)
+        steps = releases_of(releases, session, checkout, cases[0], asked)
+        # Unlike a commit, a script may have been edited since the search began.
+        code = checkout.side.commit, fingerprint(_named_files(cases, checkout.environment.folder))
+        journal = _journal(session, (releases, cases, metric, code), restart)
+        measure = functools.partial(steps.measure, baselines=suite.speedup_baselines)
+        trials = Trials(measure, cases, metric, options, journal)
+        search = Search(StraightLine(steps.names), trials, "release")
+        answer = search.find(steps.names[0], steps.names[-1])
+        if not search.is_unfinished:
+            journal.delete()
+    answer = replace(answer, commit=None, package=releases.package, release=answer.commit)
+    if answer.release and (trial := answer.confirmation):
+        change = PackageChange(releases.package, trial.base, trial.head)
+        others = [
+            str(each)
+            for each in trial.packages
+            if each.name != change.name and each.is_on_both_sides
+        ]
+        notes = [f"it came with {first_few(others)}"] if others else []
+        answer = replace(answer, packages=(change,), notes=(*answer.notes, *notes))
+    return replace(answer, machine=steps.machine, command=options.command_line)
+
+
+def _journal(session: Session, question: tuple[object, ...], restart: bool) -> BisectJournal:
+    options = session.options
+    question += (options.tolerance, options.on, session.machine.name, *options.head_with)
+    question += () if options.pins else ("no pins",)
+    journal = BisectJournal(session.store.location.logs, question, restart)
+    if journal.trials:
+        options.progress.say(f"resuming after comparison {len(journal.trials)}")
+    return journal
+
+
+def _named_files(cases: Sequence[Case], folder: Path) -> list[Path]:
+    words = (word for case in cases for word in re.findall(r"[\w./-]+", str(case.command)))
+    return [folder / word for word in words if word.endswith((".py", ".sh", ".yaml", ".json"))]
+
+
+def _with_package(
+    answer: Bisection, culprit: Trial, commits: "_Commits", trials: Trials, search: Search
+) -> tuple[Bisection, Search]:
+    """If the commit changed pins, go on to the package that did it. Gives the last search too."""
+    try:
+        split = commits.split(culprit, trials.case_of(culprit.result))
+    except NotInstalled as error:
+        note = f"it changes pins, but no package is named: {error.in_one_line}"
+        return replace(answer, notes=(*answer.notes, note)), search
+    if split is None:
+        return answer, search
+    steps, has_other_changes = split
+    found = Bisection(steps.names[-1], "")
+    if len(steps.names) > 2 or has_other_changes:
+        trials.measure = steps.measure_unexplained
+        search = Search(StraightLine(steps.names), trials, "upgrade")
+        target = Target.of(culprit.result)
+        found = search.follow(steps.names[0], steps.names[-1], target, has_other_changes)
+    suspects = [found.commit] if found.commit else found.candidates
+    packages = tuple(change for name in suspects for change in steps.moves[name])
+    listed = first_few(list(map(str, packages)))
+    answer = replace(answer, trials=tuple(trials.done), packages=packages)
+    if not packages:
+        moved = first_few([str(change) for changes in steps.moves.values() for change in changes])
+        last = trials.done[-1]
+        is_whole = (last.base, last.head) == (steps.names[0], steps.names[-1])
+        if is_whole and last.outcome == "good" and last.sure:
+            note = f"it also moves {moved}, but its code is as bad with the old releases"
+        else:
+            note = f"it moves {moved}, but no package is named: {found.reason}"
+        return replace(answer, notes=(*answer.notes, note)), search
+    if found.candidates:
+        blame = f"the cause is among {listed}, which could not be measured apart"
+    elif len(packages) > 1:
+        blame = f"the cause is {listed}, which only install together"
+    else:
+        blame = f"the cause is {listed}"
+        answer = replace(answer, package=packages[0].name, release=packages[0].head)
+    notes = (*answer.notes, *found.notes)
+    return replace(answer, reason=f"{answer.reason}; {blame}", notes=notes), search
 
 
 def _resolve_ends(repo: Repo, good: str, bad: str) -> tuple[str, str]:
@@ -137,327 +223,6 @@ def _refuse_unknown_metric(metric: str | None, cases: Sequence[Case]) -> None:
         )
 
 
-@dataclass(frozen=True)
-class Target:
-    """What is being hunted: one metric of one case, or the way that it crashes."""
-
-    at_ends: Result  # what BAD showed against GOOD
-    tolerance: float  # a commit is bad if it is worse by more
-
-    @staticmethod
-    def of(ends: Result) -> "Target":
-        """A commit counts as bad from halfway between the ends, which takes the fewest rounds.
-
-        An estimate that stopped early tends to be too large, so its near end has an equal say.
-        """
-        if ends.change is None or ends.low is None or ends.high is None:
-            return Target(ends, ends.tolerance or 0.0)
-        return Target(ends, (abs(ends.change) + min(abs(ends.low), abs(ends.high))) / 4)
-
-    @property
-    def is_crash(self) -> bool:
-        return self.at_ends.verdict == "failed"
-
-    def over_its_steps(self, case: Case) -> Case:
-        """A commit is measured as far as the ends were, so it need not run on to look for more."""
-        if self.at_ends.steps is None or case.steps or case.duration:
-            return case
-        last = self.at_ends.steps[1]
-        if self.is_crash:  # it may come a little later in another commit
-            return replace(case, steps=last + last // 4 + 10)
-        return replace(case, steps=last) if self.at_ends.speed and last > 1 else case
-
-    def outcome(self, result: Result) -> TrialOutcome:
-        if self.is_crash:
-            if result.verdict != "failed":
-                return "good"
-            return "bad" if _crash_kind(result) == _crash_kind(self.at_ends) else "skipped"
-        if result.verdict in _NOT_COMPARED or result.base is None:
-            return "skipped"
-        if result.verdict == "inconclusive":
-            return "bad" if result.worsening > self.tolerance else "good"
-        return "bad" if result.verdict == "regression" else "good"
-
-
-def _crash_kind(failure: Result) -> str:
-    """The job's own error, without the steps, sizes and paths that differ between launches."""
-    return re.sub(r"\S*[\d/]\S*", "", failure.head_failure or "")
-
-
-class _OutOfBudget(Exception):
-    """The search cannot go on within its budget."""
-
-
-class Search:
-    """Narrows a range of commits to one. Only a fresh comparison with its parent can name it."""
-
-    def __init__(self, repo: Repo, trials: "Trials") -> None:
-        self._repo, self._compare, self._done = repo, trials.compare, trials.done
-        self._suspects: Sequence[str] = ()  # the commits that are not yet cleared
-        self.is_unfinished = False  # the budget ran out
-
-    def find(self, good: str, bad: str) -> Bisection:
-        steps = _halvings(len(self._repo.first_parents_between(good, bad)))
-        ends = self._compare("ends", good, bad, None, steps + 1)
-        if ends.outcome == "bad":
-            try:
-                answer = self._within(good, bad, Target.of(ends.result))
-            except _OutOfBudget:
-                self.is_unfinished = True
-                answer = Bisection(None, _why_unfinished(self._suspects))
-        else:
-            answer = Bisection(None, _why_not_worse(ends.result))
-        notes = answer.notes
-        if ends.others:
-            notes += (f"also worse; choose with -k and --metric: {', '.join(ends.others)}",)
-        return replace(answer, trials=tuple(self._done), notes=notes)
-
-    def _within(self, good: str, bad: str, target: Target) -> Bisection:
-        commits = [good, *self._repo.first_parents_between(good, bad)]
-        known: dict[int, TrialOutcome] = {0: "good", len(commits) - 1: "bad"}
-        edge = self._narrow(commits, known, target)
-        answer = self._settle(commits[edge[0] : edge[1] + 1], target)
-        if answer.commit or answer.candidates or self._done[-1].outcome != "good":
-            return answer
-        # One wrong step leads to an innocent commit, and that step is always at the edge.
-        for doubted in set(edge) - {0, len(commits) - 1}:
-            del known[doubted]
-        low, high = self._narrow(commits, known, target)
-        return answer if (low, high) == edge else self._settle(commits[low : high + 1], target)
-
-    def _narrow(
-        self, commits: list[str], known: dict[int, TrialOutcome], target: Target
-    ) -> tuple[int, int]:
-        """The places of the last good commit and the first bad one.
-
-        Each commit meets the first, so that small errors and small steps do not add up.
-        """
-        while True:
-            low = max(place for place, outcome in known.items() if outcome == "good")
-            high = min(place for place, outcome in known.items() if outcome == "bad")
-            self._suspects = commits[low + 1 : high + 1]
-            untried = [place for place in range(low + 1, high) if place not in known]
-            if not untried:
-                return low, high
-            middle = _next_to_try(untried, [place for place in known if low < place < high])
-            to_go = _halvings(len(untried) + 1)
-            trial = self._compare("narrow", commits[0], commits[middle], target, to_go)
-            known[middle] = trial.outcome
-
-    def _settle(self, commits: list[str], target: Target) -> Bisection:
-        """From the last good commit, over any that were skipped, to the first bad one."""
-        last_good, *suspects = commits
-        suspect = suspects[-1]
-        parents = self._repo.parents(suspect) if len(suspects) == 1 else []
-        base, *merged = parents or [last_good]
-        trial = self._confirm(base, suspect, target)
-        if trial is None:
-            return Bisection(None, self._why_unconfirmed(suspect))
-        if len(suspects) > 1:
-            reason = (
-                f"it is one of the {len(suspects)} commits from {short_commit(suspects[0])} to "
-                f"{short_commit(suspect)}, of which only the last can be measured"
-            )
-            return Bisection(None, reason, candidates=tuple(suspects))
-        if len(merged) == 1 and (inner := self._in_branch(base, merged[0], target)):
-            return replace(inner, notes=(*inner.notes, f"it was merged by {short_commit(suspect)}"))
-        notes = _notes_on_share(trial.result, target.at_ends)
-        if merged:
-            notes += ("it is a merge, and no one commit of its branch was confirmed",)
-        return Bisection(suspect, _blame(trial.result), notes=notes)
-
-    def _confirm(self, base: str, head: str, target: Target) -> Trial | None:
-        """At the metric's own tolerance. A crash must come at the first launch, every time."""
-        target = replace(target, tolerance=min(target.tolerance, target.at_ends.tolerance or 0.0))
-        for _ in range(_CRASH_REPEATS if target.is_crash else 1):
-            trial = self._compare("confirm", base, head, target, 0)
-            at_once = trial.result.base_ran and trial.result.rounds == 1
-            if trial.outcome != "bad" or not trial.sure or (target.is_crash and not at_once):
-                return None
-        return trial
-
-    def _in_branch(self, parent: str, tip: str, target: Target) -> Bisection | None:
-        fork = self._repo.common_ancestor(parent, tip)
-        commits = self._repo.first_parents_between(fork, tip) if fork else []
-        if not (fork and commits):
-            return None
-        if self._compare("narrow", fork, tip, target, _halvings(len(commits)) + 1).outcome != "bad":
-            return None
-        inner = self._within(fork, tip, target)
-        return inner if inner.commit else None
-
-    def _why_unconfirmed(self, suspect: str) -> str:
-        last = self._done[-1]
-        start = f"the search led to {short_commit(suspect)}, but against {short_commit(last.base)}"
-        if last.outcome == "skipped":
-            return f"{start} it could not be measured: {_trouble(last.result)}"
-        if self._done[0].result.verdict == "failed":
-            return f"{start} it was not the only one to fail, or not every time"
-        if not last.sure:
-            return f"{start} it is undecided: {last.result.cause}; give a larger --budget"
-        if not all(trial.sure for trial in self._done):
-            return f"{start} it is no worse; undecided steps misled it, so give a larger --budget"
-        return f"{start} it is no worse; the change is spread over many commits, or comes and goes"
-
-
-def _halvings(count: int) -> int:
-    return math.ceil(math.log2(max(count, 1)))
-
-
-def _next_to_try(untried: list[int], skipped: list[int]) -> int:
-    """Near the middle. Broken commits come in runs, so it keeps away from those it has met."""
-    if not skipped:
-        return untried[len(untried) // 2]
-    inner = untried[len(untried) // 4 : len(untried) - len(untried) // 4]
-    return max(inner, key=lambda place: min(abs(place - other) for other in skipped))
-
-
-def _trouble(result: Result) -> str:
-    return result.cause or "; ".join(result.warnings) or f"it has no {result.metric} on both sides"
-
-
-def _why_unfinished(suspects: Sequence[str]) -> str:
-    first, last = short_commit(suspects[0]), short_commit(suspects[-1])
-    left = f"{len(suspects)} commits left, from {first} to {last}"
-    left = left if len(suspects) > 1 else f"{last} still to be confirmed"
-    return f"the budget ran out with {left}; the same command goes on from there"
-
-
-def _why_not_worse(result: Result) -> str:
-    what = f"{result.metric} of {result.case}"
-    if result.verdict in _NOT_COMPARED:
-        return f"the ends cannot be compared on {result.case}: {_trouble(result)}"
-    if result.verdict == "inconclusive":
-        return f"the ends were not shown to differ in {what}: {result.cause}"
-    if result.verdict == "improvement":
-        return f"BAD is better than GOOD: {what} is {format_change(result.change)}"
-    return f"the ends do not differ: {what} is {format_change(result.change)}, within tolerance"
-
-
-def _blame(result: Result) -> str:
-    if result.verdict == "failed":
-        return f"{result.case} fails from this commit on: {result.head_failure}"
-    if result.change is None:
-        return f"{result.metric} of {result.case} is worse than at its parent"
-    change, low, high = map(format_change, (result.change, result.low, result.high))
-    return f"{result.metric} of {result.case} is {change} [{low}, {high}] against its parent"
-
-
-def _notes_on_share(part: Result, whole: Result) -> tuple[str, ...]:
-    if part.low is None or part.high is None or whole.low is None or whole.high is None:
-        return ()
-    at_most, at_least = max(abs(part.low), abs(part.high)), min(abs(whole.low), abs(whole.high))
-    if at_most >= at_least or part.worsening > _MOST_OF_THE_CHANGE * whole.worsening:
-        return ()
-    return (
-        f"the ends differ by {format_change(whole.change)}, so other commits add to it; "
-        "bisect the ranges before and after this one",
-    )
-
-
-class Trials:
-    """The comparisons of one search: what each gates on, its share of the budget, its outcome."""
-
-    def __init__(
-        self,
-        measure: Measure,
-        cases: Sequence[Case],
-        metric: str | None,
-        options: Options,
-        journal: "BisectJournal",
-    ) -> None:
-        self._measure, self._cases, self._metric = measure, cases, metric
-        self._options, self._journal = options, journal
-        self._spent = 0.0  # seconds, without those of the trials that were replayed
-        self._ran_out = False
-        self.done: list[Trial] = []
-
-    def compare(
-        self, purpose: TrialPurpose, base: str, head: str, target: Target | None, to_go: int
-    ) -> Trial:
-        """`to_go` is how many comparisons are still expected after this one."""
-        trial = next(iter(self._journal.trials[len(self.done) :]), None)
-        if trial is None or (trial.purpose, trial.base, trial.head) != (purpose, base, head):
-            if self._ran_out:
-                raise _OutOfBudget
-            trial = self._measured(purpose, base, head, target, to_go)
-            self._spent += trial.seconds
-            self._ran_out = self._spent >= (self._options.budget or math.inf)
-            # A comparison that the budget cut short must not steer the search, now or later.
-            is_cut_short = self._ran_out or trial.result.rounds < MIN_LAUNCHES
-            is_doubtful = target and not target.is_crash and not trial.sure
-            if is_doubtful and is_cut_short and self._options.budget:
-                self.done.append(trial)
-                raise _OutOfBudget
-            self._journal.save([*self.done, trial])
-        self.done.append(trial)
-        news = f"{short_commit(head)} against {short_commit(base)}: {trial.outcome}"
-        self._options.progress.say(f"{news}; about {to_go} to go" if to_go else news)
-        return trial
-
-    def _measured(
-        self, purpose: TrialPurpose, base: str, head: str, target: Target | None, to_go: int
-    ) -> Trial:
-        options, cases, metric = self._options, self._cases, self._metric
-        tolerance = options.tolerance if metric == names.LOSS else None
-        if target:
-            metric, tolerance = target.at_ends.metric, target.tolerance
-            cases = [target.over_its_steps(c) for c in cases if c.name == target.at_ends.case]
-        is_crash = target is not None and target.is_crash
-        can_take_turns = (
-            metric in (None, *names.SPEEDS, names.DATA_TIME, *names.COUNTS) and not is_crash
-        )
-        options = replace(
-            options,
-            accept=(),
-            explain=options.explain if purpose == "confirm" else False,
-            budget_spent=self._spent,
-            # A share of nothing buys the fewest rounds that a verdict needs.
-            budget_share=0.0 if is_crash else self._share(purpose, to_go),
-            tolerance=options.tolerance if tolerance is None else tolerance,
-            schedule=options.schedule if can_take_turns else "launches",
-            # With the same seeds, the confirmation would repeat the luck that it is there to test.
-            seed=None if options.seed is None else options.seed + len(self.done) + 1,
-        )
-        cases = [gate_only_on(case, metric, tolerance) for case in cases]
-        report = self._measure(base, head, cases, options)
-        seconds = report.seconds or 0.0
-        if target:
-            result = result_for_metric(report.results, target.at_ends.metric)
-            return Trial(
-                purpose, base, head, target.outcome(result), result, seconds, flames=report.flames
-            )
-        outcome, result, others = _read_ends(report.results, metric)
-        return Trial(purpose, base, head, outcome, result, seconds, others)
-
-    def _share(self, purpose: TrialPurpose, to_go: int) -> float:
-        """Of what is left of the budget. By default, each comparison has one of its own."""
-        if self._options.budget is None:
-            return 1.0
-        share = 1 if purpose == "narrow" else _DECISIVE_SHARE
-        later = to_go - 1 + _DECISIVE_SHARE if to_go else 0
-        return share / (share + later)
-
-
-def _read_ends(
-    results: Sequence[Result], metric: str | None
-) -> tuple[TrialOutcome, Result, tuple[str, ...]]:
-    """The outcome, the result to hunt, and what else is worse.
-
-    The largest worsening is the cheapest to find. A crash is hunted if nothing is slower.
-    """
-    worse = [result for result in results if result.verdict == "regression" and result.gate]
-    worse.sort(key=lambda result: -result.worsening / max(result.tolerance or 0, 1e-9))
-    worse += [result for result in results if result.verdict == "failed" and result.base_ran]
-    if worse:
-        return "bad", worse[0], tuple(f"{other.metric} of {other.case}" for other in worse[1:])
-    result = results[0]
-    # A case whose base did not run has one result, which answers for any speed.
-    if metric and not (result.verdict == "new" and metric in names.ANY_SPEED):
-        result = result_for_metric([r for r in results if r.case == result.case], metric)
-    return "skipped" if result.verdict in _NOT_COMPARED else "good", result, ()
-
-
 class _Commits:
     """Measures pairs of commits. Each has a work tree of its own, and is built once."""
 
@@ -467,7 +232,14 @@ class _Commits:
         suite: Suite,
         suite_of: Callable[[str], Suite | None],
         edits: dict[str, CaseEdit],
+        ends: tuple[str, str],
+        wanted: Wanted,
     ) -> None:
+        """`wanted` is what every commit gets besides its pins."""
+        self._ends, self._wanted = ends, wanted
+        self._files: Callable[[str], Snapshot] = functools.cache(
+            functools.partial(snapshot_commit, session.project.require_repo())
+        )
         self._session, self._suite, self._suite_of, self._edits = session, suite, suite_of, edits
         self._checkouts = Checkouts(session, suite)
         self._ready: dict[str, Checkout] = {}
@@ -478,7 +250,8 @@ class _Commits:
         self._ready |= {head: after, base: before}
         matchups = [Matchup(self._variant(c, base), [self._variant(c, head)]) for c in cases]
         sides, baselines = [before.side, after.side], self._suite.speedup_baselines
-        report = compare_cases(self._session, matchups, sides, options, baselines)
+        upgrade = self._upgrade(base, head)
+        report = compare_cases(self._session, matchups, sides, options, upgrade, baselines)
         self.machine = report.machine or self.machine
         # GOOD's version of a case may not run on both commits, as after a script's renaming.
         unfit = {name for name, edit in self._edits.items() if edit.changes_the_run}
@@ -486,9 +259,30 @@ class _Commits:
         results = tuple(result for result in report.results if result.case not in unfit)
         return replace(report, results=results or report.results)
 
+    def split(self, culprit: Trial, case: Case) -> tuple[PackageSteps, bool] | None:
+        """The steps from the parent's packages to the commit's, if it changed pins that the job
+        imports; and whether it changed anything else."""
+        session, old, new = self._session, self._files(culprit.base), self._files(culprit.head)
+        paths = {path for path, _ in old.files.items() ^ new.files.items()}
+        changes = [each for each in culprit.packages if each.name != session.project.package]
+        if not (any(map(is_pin_file, paths)) and any(each.is_on_both_sides for each in changes)):
+            return None
+        base, head = (self._variant(case, commit) for commit in (culprit.base, culprit.head))
+        has_other_changes = not all(map(is_pin_file, paths))
+        upgrade = self._upgrade(culprit.base, culprit.head)
+        steps = split_upgrade(changes, session, upgrade, base, head, has_other_changes)
+        return steps, has_other_changes
+
+    def _upgrade(self, base: str, head: str) -> Upgrade:
+        """A package that the ends pin differently is pinned for every commit between them."""
+        old, new = (replace(self._wanted, files=self._files(commit)) for commit in (base, head))
+        return Upgrade(
+            self._session, old, new, (self._files(self._ends[0]), self._files(self._ends[1]))
+        )
+
     def _checkout(self, commit: str) -> Checkout:
         if commit not in self._ready:
-            files = snapshot_commit(self._session.project.require_repo(), commit)
+            files = self._files(commit)
             setup = (self._suite_of(commit) or self._suite).setup or self._suite.setup
             env = self._session.options.head_env
             self._ready[commit] = self._checkouts.isolated(short_commit(commit), files, setup, env)
@@ -498,46 +292,4 @@ class _Commits:
         if case.name not in self._edits:
             suite = self._suite_of(commit) or self._suite
             case = as_base(case, {original.name: original for original in suite.cases})
-        return self._session.variant(case, self._ready[commit])
-
-
-class BisectJournal:
-    """The trials of a search that has not ended, in a file that is named after its question.
-
-    A search is the same given the same outcomes, so replaying them in order resumes it.
-    """
-
-    _TRIALS = TypeAdapter(list[Trial])
-
-    def __init__(self, folder: Path, question: object, restart: bool = False) -> None:
-        # A field that `Case` gains must not change the name, or an upgrade would lose the search.
-        text = re.sub(", (hooks=True|edited=False)", "", repr(question))
-        digest = hashlib.sha256(text.encode(errors="replace")).hexdigest()
-        self._file = folder / f"bisect-{digest[:16]}.json"
-        self.trials: list[Trial] = []
-        if not restart:
-            with contextlib.suppress(FileNotFoundError, ValidationError):
-                saved = self._TRIALS.validate_json(self._file.read_bytes())
-                self.trials = list(map(_upgraded, saved))
-
-    def save(self, trials: list[Trial]) -> None:
-        self.trials = trials
-        try:
-            self._file.parent.mkdir(parents=True, exist_ok=True)
-            with replacing(self._file) as file:
-                file.write(self._TRIALS.dump_json(redact(trials)))
-        except OSError as error:
-            warn_not_kept(f"cannot keep the search in {self._file.parent}: {error.strerror}")
-
-    def delete(self) -> None:
-        with contextlib.suppress(OSError):  # `save` has warned of it
-            self._file.unlink()
-
-
-def _upgraded(trial: Trial) -> Trial:
-    """A journal of release 0.1.0 holds a crash only as a sentence, in that release's wording."""
-    result = trial.result
-    if result.verdict != "failed" or result.head_failure or not result.cause:
-        return trial
-    failure, _, base = result.cause.partition("; the base ")
-    return replace(trial, result=replace(result, head_failure=failure, base_ran=base == "ran"))
+        return self._session.variant(case, self._checkout(commit))

@@ -114,6 +114,9 @@ def _change(history: History, series: TrackedSeries, at: ChangePoint) -> Change:
     level_end = min(later, default=len(series))
     # A change may be placed a point too early or too late.
     wider = int(measured[max(at.first - 1, 0)]), int(measured[min(at.last + 1, len(measured) - 1)])
+    packages, same_code = history.package_changes(series, previous, last)
+    if not packages:
+        packages, same_code = history.package_changes(series, *wider)
     return Change(
         track.case,
         track.metric,
@@ -138,6 +141,8 @@ def _change(history: History, series: TrackedSeries, at: ChangePoint) -> Change:
         accepted=verdict == "regression" and any(last <= p < level_end for p in series.accepted),
         cause=None if better else "it is not known which direction is better",
         basis=track.basis,
+        packages=packages,
+        same_code=same_code,
     )
 
 

@@ -132,7 +132,9 @@ def _sides(history: History, night: Sequence[CheckedSeries]) -> tuple[Side, Side
 
     def side(name: str, commit: str | None, key: str | None) -> Side:
         environment = history.environments.get(key or "")
-        return Side(name, commit, software=environment.software if environment else {})
+        if environment is None:
+            return Side(name, commit)
+        return Side(name, commit, software=environment.software, packages=environment.packages)
 
     bases = Counter(
         (checked.result.standing.base_commit, checked.base_environment)

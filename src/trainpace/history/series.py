@@ -28,8 +28,10 @@ from trainpace.model.history import (
     to_microseconds,
 )
 from trainpace.model.options import Options
+from trainpace.model.packages import PackageChange, package_changes
 from trainpace.model.run import Basis, Floats, Ints, Origin, Status
 from trainpace.repo.git import UNKNOWN, CommitOrder, in_order
+from trainpace.repo.pin_files import is_pin_file
 from trainpace.stats.changes.segmentation import Segmentation, find_segmentation
 from trainpace.stats.gates import Gate, MetricFacts, gates
 from trainpace.stats.interval import MIN_LAUNCHES
@@ -46,6 +48,7 @@ _NEVER = (-(1 << 63), 0)  # before any run's time and id
 _TRACKS_AT_ONCE = 100  # a choice: 5 MB at a thousand runs each
 # Timed by the arrival of lines, which a hooked run has no need of.
 _UNHOOKED_ONLY = (names.WALL_STEP_TIME, names.RUN_TIME)
+_PROSE = (".md", ".rst")
 
 Mask = NDArray[np.bool_]
 
@@ -145,11 +148,8 @@ class History:
         self.order = CommitOrder(self.project.repo)
         self._commits = _CommitIds(self.order)
         self.environments = self.store.environments() if self.store else {}
-        setups: dict[object, int] = {}
-        self._setup_ids = {  # equal for environments that differ in nothing that matters
-            key: setups.setdefault(tuple(environment.facts().items()), len(setups))
-            for key, environment in self.environments.items()
-        }
+        self._setup_ids = _setup_ids(self.environments)
+        self._same_code = functools.cache(self._has_same_code)
         self._clocks: dict[tuple[int, str], tuple[Origin, float]] = {}  # by run and metric
         self.end = self._end_at(as_of) if as_of and self.store else None
         self.all_heads = self.store.track_heads() if self.store else []
@@ -181,7 +181,33 @@ class History:
     ) -> tuple[str, ...]:
         """How the hardware, driver or software differs between two points."""
         old, new = (self.environments.get(series.environment(at)) for at in (before, after))
-        return environment_differences(old, new)
+        return environment_differences(old, new, self.project.package)
+
+    def package_changes(
+        self, series: TrackedSeries, before: int, after: int
+    ) -> tuple[tuple[PackageChange, ...], bool]:
+        """How the job's imports differ between two points, and whether its code is the same.
+
+        New code imports other packages, so only the same code's coming and going is listed.
+        """
+        old, new = (self.environments.get(series.environment(at)) for at in (before, after))
+        if not (old and new and old.packages and new.packages):
+            return (), False
+        changes = package_changes(old.packages, new.packages)
+        changes = [change for change in changes if change.name != self.project.package]
+        same_code = bool(changes) and self._same_code(series.commits[before], series.commits[after])
+        return tuple(c for c in changes if same_code or c.is_on_both_sides), same_code
+
+    def _has_same_code(self, first: str | None, second: str | None) -> bool:
+        """Whether they are one commit, or differ in nothing but pins and prose."""
+        repo = self.project.repo
+        if not (first and second) or first == second:
+            return bool(first and second)
+        commits = [repo.commit(name) for name in (first, second)] if repo else [None]
+        if not (repo and all(commits)):
+            return False
+        paths = repo.text("diff-tree", "-r", "-z", "--name-only", *map(str, commits)).split("\0")
+        return all(is_pin_file(path) or path.endswith(_PROSE) for path in paths if path)
 
     def machine_names(self, keys: Sequence[str]) -> set[str]:
         """What the machines of these environments were called when their runs were stored."""
@@ -434,11 +460,32 @@ def _summarise_points(track: Track, entries: Ints, points: Ints, count: int) -> 
     return by_time[starts + sizes - 1], medians
 
 
-def environment_differences(old: Environment | None, new: Environment | None) -> tuple[str, ...]:
-    """In words, such as "driver 535 to 550". A run that recorded nothing differs from none."""
+def _setup_ids(environments: Mapping[str, Environment]) -> dict[str, int]:
+    """Equal for those that differ in nothing that matters. One launch may import a package that
+    another does not get to, so only two releases of one package set them apart."""
+    setups: dict[object, list[tuple[int, dict[str, str]]]] = defaultdict(list)
+    ids: dict[str, int] = {}
+    for key, environment in environments.items():
+        alike, own = setups[tuple(environment.facts().items())], environment.packages
+        fitting = (s for s in alike if all(s[1].get(name, v) == v for name, v in own.items()))
+        if (setup := next(fitting, None)) is None:
+            alike.append(setup := (len(ids), {}))
+        setup[1].update(own)
+        ids[key] = setup[0]
+    return ids
+
+
+def environment_differences(
+    old: Environment | None, new: Environment | None, project: str = ""
+) -> tuple[str, ...]:
+    """In words, such as "driver 535 to 550". A run that recorded nothing differs from none.
+
+    `project` is the package of the code under test, whose version may move with every commit.
+    """
     if old is None or new is None or old is new:
         return ()
-    before, after = old.facts(), new.facts()
+    imported = sorted((old.packages.keys() & new.packages.keys()) - {project})
+    before, after = (e.facts() | {name: e.packages[name] for name in imported} for e in (old, new))
     # The same hardware under a finer name is no change.
     ignored = ("CPU", "GPU") if new.machine.was(old.machine) else ()
     both_recorded = bool(old.software and new.software)

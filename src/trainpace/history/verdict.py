@@ -9,8 +9,10 @@ import numpy as np
 
 from trainpace.history.series import History, TrackedSeries
 from trainpace.model.comparison import HistoryContext, Result
+from trainpace.model.errors import first_few
 from trainpace.model.history import AcceptedLevel
 from trainpace.model.metric import LOSS, MEMORY_GROWTH, declaration
+from trainpace.model.packages import packages_alone, unlisted
 from trainpace.model.run import Series
 from trainpace.model.units import format_change, format_value, relative_change
 from trainpace.stats.changes.newest import NewestVerdict, OrientedSeries, judge_newest
@@ -26,6 +28,7 @@ from trainpace.stats.interval import (
 from trainpace.stats.loss import loss_is_worse
 
 _MAX_CURVES = 10  # of the loss, on each side; a bound on how many whole runs are read
+_MOST_LISTED = 12  # differences of the environment, in one warning
 _CRASHES = {"timeout": "timed out", "oom": "ran out of memory", "diverged": "diverged"}
 _REASONS = {
     "recovered": "back at its baseline",
@@ -146,8 +149,11 @@ def _against_baseline(
         low=relative_change(base, min(newest.ends[0], head)),
         high=relative_change(base, max(newest.ends[1], head)),
         cause=_cause(series, newest, bad),
-        warnings=tuple(_environment_warnings(history, series, base_point, bad)),
     )
+    if bad:
+        packages, same_code = history.package_changes(series, bad - 1, bad)
+        result = with_context(result, packages=packages, same_code=same_code)
+    result = warned(result, *_environment_warnings(history, series, result, base_point, bad))
     if good is not None and bad is not None and gate.better:
         result = with_context(result, last_good=series.commits[good], first_bad=series.commits[bad])
     if accepted is not None and result.verdict == "unchanged" and not oriented.change_points:
@@ -208,11 +214,14 @@ def _cause(series: TrackedSeries, newest: NewestVerdict, first_bad: int | None) 
 
 
 def _environment_warnings(
-    history: History, series: TrackedSeries, base_point: int, first_bad: int | None
+    history: History, series: TrackedSeries, result: Result, base_point: int, first_bad: int | None
 ) -> Iterator[str]:
     at_onset = history.environment_changes(series, first_bad - 1, first_bad) if first_bad else ()
-    if at_onset:
-        yield f"the environment changed where this began: {', '.join(at_onset)}"
+    packages = result.standing.packages if result.standing.same_code else ()
+    if packages:
+        yield packages_alone(packages)
+    if others := unlisted(at_onset, packages):
+        yield f"the environment changed where this began: {first_few(others, _MOST_LISTED)}"
     if first_bad:
         old, new = (
             history.machine_names([series.environment(at)]) for at in (first_bad - 1, first_bad)
@@ -222,7 +231,7 @@ def _environment_warnings(
             yield f"the runs before this began were stored as {name}, {shared}"
     since_base = history.environment_changes(series, base_point, len(series) - 1)
     if rest := [text for text in since_base if text not in at_onset]:
-        yield f"the environment differs from the baseline's: {', '.join(rest)}"
+        yield f"the environment differs from the baseline's: {first_few(rest, _MOST_LISTED)}"
 
 
 def _may_be_chance(

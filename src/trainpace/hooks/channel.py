@@ -7,7 +7,7 @@ The job sends these, named by the key "is":
              `asynchronous`; `memory`, the MiB that it holds on the host and on devices;
              `compiled`, the steps that compiled something, if any; and `used`, if the job now waits
              for its turn
-    profile  `window`, its `updates`, `frames` and `amounts`; or `packages` and `own_lines`; or a
+    profile  `window`, its `updates`, `frames` and `amounts`; or `python` and `own_lines`; or a
              `fault`. A loader's worker sends no hello, and `launched` and `rank` for a window
     restart  the steps so far were not those of training
     fault    `text`; the hook has switched itself off

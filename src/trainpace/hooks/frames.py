@@ -141,17 +141,3 @@ def own_lines() -> list[int]:
     own = sorted(path for path in sources if not (is_ours(path) or locate(path)[1]))
     lines = (line for path in own[:_MOST_OWN_FILES] for line in linecache.getlines(path))
     return list({zlib.crc32(_stripped(line).encode(errors="replace")) for line in lines})
-
-
-def imported_packages() -> dict[str, list[str]]:
-    """For each top-level package that is loaded, its distribution and that one's version."""
-    import importlib.metadata
-    import platform
-
-    packages = {"python": ["python", platform.python_version()]}
-    for distribution in importlib.metadata.distributions():
-        listed = distribution.read_text("top_level.txt") or distribution.read_text("RECORD") or ""
-        names = {line.partition("/")[0].partition(".")[0] for line in listed.splitlines()}
-        for name in names & sys.modules.keys() - packages.keys():
-            packages[name] = [distribution.metadata["Name"] or name, distribution.version or ""]
-    return packages

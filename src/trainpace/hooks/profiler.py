@@ -104,7 +104,7 @@ class Profiler:
         """End the window that is due, and begin the next."""
         if not self._has_introduced:
             self._has_introduced = True
-            self._attempt("packages", self._introduce)
+            self._attempt("own_lines", self._introduce)
         while self._windows:
             number, (name, after, last) = self._windows[0]
             if step < last:
@@ -132,7 +132,7 @@ class Profiler:
             self._attempt("", running.stop)
 
     def _introduce(self) -> None:
-        about = {"packages": frames.imported_packages(), "own_lines": frames.own_lines()}
+        about = {"python": sys.version.split()[0], "own_lines": frames.own_lines()}
         self._send({"is": "profile", **about})
 
     def _start(self, name: str, step: int) -> None:

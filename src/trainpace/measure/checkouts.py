@@ -18,9 +18,9 @@ from trainpace.model.machine import RunEnvironment
 from trainpace.model.options import Activity, Options, Progress
 from trainpace.model.run import Run
 from trainpace.repo import conditions, venv
-from trainpace.repo.builds import Build, BuildCache, Builder, BuildRecipe, SetupFailed
+from trainpace.repo.builds import Build, Builder, BuildRecipe, SetupFailed
 from trainpace.repo.git import GitError
-from trainpace.repo.venv import module_homes, project_name
+from trainpace.repo.venv import module_homes
 from trainpace.repo.worktree import (
     Snapshot,
     WorkTree,
@@ -28,7 +28,7 @@ from trainpace.repo.worktree import (
     snapshot_working_tree,
     with_content,
 )
-from trainpace.store.database import Location, ignore_itself
+from trainpace.store.database import Location
 from trainpace.suite.load import Suite
 from trainpace.suite.project import Project
 
@@ -38,7 +38,7 @@ WORKING_TREE = "working tree"
 def working_tree(project: Project, suite: Suite, options: Options) -> Snapshot:
     """The project's files as they are now, without what trainpace itself writes or links."""
     store = Location.of(options.store_place(project.root))
-    ignored = [*store.own_paths(), _cache_folder(project, options)]
+    ignored = [*store.own_paths(), options.cache_place(project.root)]
     ignored += [project.root / link for link in _from_root(project, suite.link)]
     ignored += [options.output.resolve()] if options.output else []
     if project.repo and project.repo.commit("HEAD"):
@@ -53,10 +53,6 @@ def _suite_folder(project: Project) -> PurePosixPath:
 
 def _from_root(project: Project, paths: Iterable[str]) -> tuple[str, ...]:
     return tuple(str(_suite_folder(project) / path) for path in paths)
-
-
-def _cache_folder(project: Project, options: Options) -> Path:
-    return (options.cache_dir or project.root / ".trainpace/cache").resolve()
 
 
 @dataclass(frozen=True)
@@ -138,6 +134,13 @@ class Checkouts:
         environment = RunEnvironment(folder, given and built_environment(given))
         return Checkout(Side(WORKING_TREE, snapshot.commit, snapshot.dirty), environment, folder)
 
+    def in_place(self, folder: Path) -> Checkout:
+        """For a command that is given outright, and runs where the user is."""
+        given = self._options.head_env
+        return Checkout(
+            Side(WORKING_TREE), RunEnvironment(folder, given and built_environment(given))
+        )
+
     def isolated(
         self,
         name: str,
@@ -151,9 +154,9 @@ class Checkouts:
             if not (self._project.root / link).exists():
                 raise TrainpaceError(f"{self._project.suite_file}: link: {link} does not exist")
         with_content(snapshot)
-        home, root = self._scratch / uuid.uuid4().hex[:6], self._project.root
+        home, root = self._session.scratch / uuid.uuid4().hex[:6], self._project.root
         # The working tree's own environment may hold it, built, as an editable install.
-        foreign = () if env and name == WORKING_TREE else (root,)
+        foreign = () if env and name.startswith(WORKING_TREE) else (root,)
         checkout = Checkout(
             Side(name, snapshot.commit, snapshot.dirty),
             RunEnvironment(
@@ -268,25 +271,9 @@ class Checkouts:
     @functools.cached_property
     def _builder(self) -> Builder:
         session, root = self._session, self._project.root
-        machine = conditions.of_machine(session.machine, self._caller, root, self._package)
-        return Builder(self._cache, self._caller, machine, session.stack)
-
-    @functools.cached_property
-    def _cache(self) -> BuildCache:
-        folder = _cache_folder(self._project, self._options)
-        if not self._options.cache_dir:
-            ignore_itself(folder.parent)
-        return BuildCache(folder)
-
-    @functools.cached_property
-    def _scratch(self) -> Path:
-        return self._session.stack.enter_context(self._cache.scratch())
+        machine = conditions.of_machine(session.machine, self._caller, root, self._project.package)
+        return Builder(session.cache, self._caller, machine, session.stack)
 
     @functools.cached_property
     def _caller(self) -> venv.Interpreter:
-        return venv.callers_python(self._project.root, self._package)
-
-    @functools.cached_property
-    def _package(self) -> str:
-        root = self._project.root
-        return project_name(root / self._folder) or project_name(root)
+        return venv.callers_python(self._project.root, self._project.package)

@@ -17,25 +17,35 @@ from trainpace.measure.task import (
     described,
     hardware_notes,
 )
+from trainpace.measure.upgrades import Upgrade, Wanted
 from trainpace.model.case import Case, Command
 from trainpace.model.causes import Flame
 from trainpace.model.comparison import Report, Result, Side, make_report
-from trainpace.model.errors import TrainpaceError
+from trainpace.model.errors import TrainpaceError, first_few
 from trainpace.model.machine import RunEnvironment
 from trainpace.model.options import Options
+from trainpace.model.packages import PackageChange, merged, package_changes
 from trainpace.model.round import Round
 from trainpace.model.run import Run
 
 _RECALLED_ROUNDS = 30  # stored rounds of a case, to learn a launch's luck from
+_MOST_LISTED = 30  # packages in a note
 
 
 class Comparison:
     """One report in the making. Its cases are measured in one pass or in several."""
 
-    def __init__(self, session: Session, options: Options, by: str | None = None) -> None:
+    def __init__(
+        self,
+        session: Session,
+        options: Options,
+        upgrade: Upgrade | None = None,
+        by: str | None = None,
+    ) -> None:
         """`by` is the matrix axis, where the sides are rivals."""
         self._session, self._pool, self._recorder = session, session.pool, session.recorder()
         self._options, self._by = options, by
+        self._upgrade = upgrade or Upgrade(session, Wanted(), Wanted())
         self._passes: list[BudgetScheduler] = []
         self._flames: list[Flame] = []
         self._profiling_seconds = 0.0
@@ -52,6 +62,8 @@ class Comparison:
             budget_spent=self._options.budget_spent + sum(each.seconds for each in self._passes),
             budget_share=self._options.budget_share * share,
         )
+        for matchup in matchups:
+            self._upgrade.equip(matchup)
         matchups = [replace(each, past_rounds=self._past_rounds(each)) for each in matchups]
         scheduler = BudgetScheduler(matchups, options, self._by is not None, baselines)
         self._passes.append(scheduler)
@@ -66,7 +78,8 @@ class Comparison:
         self._profiling_seconds += explain(list(explaining.values()), self._pool, options.progress)
         self._flames += (flame for task in explaining.values() for flame in task.flames)
         by_head |= {head: task.results for head, task in explaining.items()}
-        return scheduler.with_speedups(by_head)
+        runs = {variant: runs for task in scheduler.tasks for variant, runs in task.runs.items()}
+        return self._upgrade.review(scheduler.with_speedups(by_head), runs)
 
     def _past_rounds(self, matchup: Matchup) -> list[Round]:
         """Commands all have one case name, so theirs are told by their sides. A cluster's nodes
@@ -93,9 +106,12 @@ class Comparison:
         """Make the report, and store it as it is given."""
         passes, options = self._passes, self._options
         variants = [v for each in reversed(passes) for task in each.tasks for v in task.variants]
-        sides = [described(side, variants) for side in sides]
+        sides = [self._with_packages(described(side, variants), variants) for side in sides]
+        packages = [] if self._by else self._package_changes()
         notes = [*notes, *(note for each in passes for note in each.notes())]
-        notes += hardware_notes(variants) + ([] if self._by else _software_notes(sides))
+        notes += hardware_notes(variants)
+        notes += [] if self._by else _software_notes(sides, packages)
+        notes += self._upgrade.notes
         method_notes = (note for each in passes for note in each.method_notes())
         notes = list(dict.fromkeys(notes))
         report = replace(
@@ -111,6 +127,7 @@ class Comparison:
             method_notes=tuple(dict.fromkeys(method_notes)),
             machine=self._recorder.machine_of(variants),
             by=self._by,
+            packages=tuple(packages),
             flames=tuple(f for f in self._flames if any(r.case == f.case for r in results)),
             profiling_seconds=self._profiling_seconds or None,
             seconds=sum(each.seconds for each in passes),
@@ -118,15 +135,39 @@ class Comparison:
         self._recorder.add_report(report)
         return report
 
+    def _imported(self, variant: Variant) -> dict[str, str] | None:
+        """By the launches that worked, as one that fails may not get to all its imports."""
+        runs = self.runs_of(variant)
+        records = [run.packages for run in [run for run in runs if run.status == "ok"] or runs]
+        return merged(records) if any(record is not None for record in records) else None
+
+    def _with_packages(self, side: Side, variants: Sequence[Variant]) -> Side:
+        records = (self._imported(variant) for variant in variants if variant.side == side.name)
+        return replace(side, packages=merged(records))
+
+    def _package_changes(self) -> list[PackageChange]:
+        """Case by case, since cases may have environments of their own. Those asked for first."""
+        changes: list[PackageChange] = []
+        for task in (task for each in self._passes for task in each.tasks if task.base):
+            before = self._imported(task.variants[0])
+            both_ran = all(any(run.status == "ok" for run in runs) for runs in task.runs.values())
+            for after in map(self._imported, task.heads):
+                if before is not None and after is not None:
+                    found = package_changes(before, after)
+                    changes += (change for change in found if both_ran or change.is_on_both_sides)
+        asked = self._upgrade.asked
+        return sorted(dict.fromkeys(changes), key=lambda change: change.name not in asked)
+
 
 def compare_cases(
     session: Session,
     matchups: Sequence[Matchup],
     sides: Sequence[Side],
     options: Options,
+    upgrade: Upgrade | None = None,
     baselines: Mapping[str, str] | None = None,
 ) -> Report:
-    comparison = Comparison(session, options)
+    comparison = Comparison(session, options, upgrade)
     return comparison.report(comparison.measure(matchups, baselines or {}), sides)
 
 
@@ -141,7 +182,8 @@ def compare_commands(commands: Sequence[Command], options: Options | None = None
             environment = RunEnvironment(options.folder, venv and built_environment(venv))
             variants.append(session.variant(case, Checkout(Side(side), environment)))
         matchup = Matchup(variants[0], variants[1:], commands_given=True)
-        return compare_cases(session, [matchup], [Side(side) for side in plan.cases], options)
+        upgrade = Upgrade(session, Wanted(plan.base_with), Wanted(plan.head_with))
+        return compare_cases(session, [matchup], list(map(Side, plan.cases)), options, upgrade)
 
 
 def compare_by(axis: str, options: Options | None = None) -> Report:
@@ -167,11 +209,19 @@ def compare_by(axis: str, options: Options | None = None) -> Report:
         return comparison.report(results, list(sides.values()), [*plan.notes, *here.notes])
 
 
-def _software_notes(sides: Sequence[Side]) -> list[str]:
-    base, *heads = (side.software for side in sides)
-    return [
-        f"{name} differs: {base[name]} against {head[name]}"
+def _software_notes(sides: Sequence[Side], packages: Sequence[PackageChange]) -> list[str]:
+    """What the job imported, and Python or a framework that is only known to be installed."""
+    base, *heads = sides
+    installed = (
+        change
         for head in heads
-        for name in sorted(base)
-        if head.get(name, base[name]) != base[name]
-    ]
+        for change in package_changes(base.software, head.software)
+        if change.name not in base.packages.keys() & head.packages.keys()
+    )
+    both = [str(change) for change in (*packages, *installed) if change.is_on_both_sides]
+    listed = {
+        "packages that differ": first_few(dict.fromkeys(both), _MOST_LISTED),
+        "only the base imports": first_few([f"{c.name} {c.base}" for c in packages if not c.head]),
+        "only the head imports": first_few([f"{c.name} {c.head}" for c in packages if not c.base]),
+    }
+    return [f"{label}: {text}" for label, text in listed.items() if text]

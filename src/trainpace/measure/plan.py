@@ -8,11 +8,12 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
+from trainpace.dependencies.requirement import Requirement
 from trainpace.measure.budget import BUDGET_PER_CASE
 from trainpace.measure.checkouts import WORKING_TREE, working_tree
 from trainpace.model.case import Case, Command, case_name, fewest_first
 from trainpace.model.comparison import Side
-from trainpace.model.errors import TrainpaceError, did_you_mean
+from trainpace.model.errors import TrainpaceError, did_you_mean, first_few
 from trainpace.model.options import Options
 from trainpace.model.secrets import redact, remember
 from trainpace.repo.worktree import Snapshot, snapshot_commit
@@ -38,6 +39,34 @@ class Plan:
     suite: Suite  # without cases, where they come from the command line
     notes: Sequence[str] = ()
     commits: Mapping[str, str] = field(default_factory=dict)  # that it needs, by argument
+    base_with: Sequence[Requirement] = ()
+    head_with: Sequence[Requirement] = ()
+
+
+def requirements_of(texts: Sequence[str], options: Options) -> list[Requirement]:
+    """Those of --base-with or --head-with. A range stands for the newest release in it."""
+    requirements = []
+    for text in [texts] if isinstance(texts, str) else texts:
+        requirement = Requirement.parse(text, options.folder)
+        if text.endswith((".txt", ".toml", ".lock")):
+            raise TrainpaceError(
+                f"{redact(text)} is a list of requirements; give each with a flag of its own, or "
+                "compare two revisions, which get their own pins"
+            )
+        if (path := requirement.path) and not path.exists():
+            raise TrainpaceError(f"cannot install {redact(text)}: there is no {redact(str(path))}")
+        if path and options.cluster:
+            raise TrainpaceError(
+                f"with --cluster, a requirement is a name or a URL, and {text} is a path here; "
+                "--base-env and --head-env can send a wheel"
+            )
+        requirements.append(replace(requirement, wants_newest=True))
+    return requirements
+
+
+def _with(side: str, requirements: Sequence[Requirement]) -> str:
+    names = [each.path.name if each.path else str(each) for each in requirements]
+    return f"{side} with {first_few(names, 3)}" if names else side
 
 
 @dataclass(frozen=True)
@@ -65,6 +94,10 @@ class RevisionsPlan(Plan):
 
 
 def plan_comparison(base: str | None, head: str | None, options: Options) -> RevisionsPlan:
+    base_with, head_with = (
+        requirements_of(t, options) for t in (options.base_with, options.head_with)
+    )
+    head = head or (base if base_with or head_with else None)  # one revision serves both sides
     project = Project.find(options)
     repo = project.require_repo()
     commits = {"head": repo.resolve(head)} if head else {}
@@ -90,13 +123,15 @@ def plan_comparison(base: str | None, head: str | None, options: Options) -> Rev
     notes = [old_suite.note] if old_suite.note else []
     if not repo.is_ancestor(commits["base"], commits.get("head", "HEAD")):
         notes.append(f"{base} is not an ancestor of the head, so its own changes are compared too")
-    head = head or WORKING_TREE
+    base, head = _with(base, base_with), _with(head or WORKING_TREE, head_with)
     return RevisionsPlan(
         project=project,
         options=options,
         suite=suite,
         notes=notes,
         commits=commits,
+        base_with=base_with,
+        head_with=head_with,
         base=Revision(f"{base} (base)" if base == head else base, base_files, old),
         head=Revision(head, head_files, new),
         base_suite=old_suite,
@@ -140,21 +175,33 @@ class CommandsPlan(Plan):
 
 
 def plan_commands(commands: Sequence[Command], options: Options) -> CommandsPlan:
+    base_with, head_with = (
+        requirements_of(t, options) for t in (options.base_with, options.head_with)
+    )
+    if len(commands) == 1 and (base_with or head_with):
+        commands = [*commands, *commands]
     if len(commands) < 2 or not all(commands):
         raise TrainpaceError(
-            "give --command at least twice, each with a command; the first is the base"
+            "give --command at least twice, each with a command; the first is the base. "
+            "With --base-with or --head-with, one serves both sides"
         )
     for command in commands:
         remember(command)
     # Before they are numbered, since two commands may differ only in a secret.
     texts = [redact(text if isinstance(text, str) else " ".join(text)) for text in commands]
+    texts = [_with(text, head_with if at else base_with) for at, text in enumerate(texts)]
     cases = {}
     for number, (command, text) in enumerate(zip(commands, texts, strict=True), 1):
         side = text if texts.count(text) == 1 else f"{text} ({number})"
         name = "command" if len(commands) == 2 else f"command {number}"
         cases[side] = options.adjust(Case(name, command))
     return CommandsPlan(
-        project=Project.find(options), options=options, suite=Suite(()), cases=cases
+        project=Project.find(options),
+        options=options,
+        suite=Suite(()),
+        base_with=base_with,
+        head_with=head_with,
+        cases=cases,
     )
 
 
@@ -171,6 +218,10 @@ def plan_axis(axis: str, options: Options) -> AxisPlan:
         raise TrainpaceError(
             "--rule-out has no use with --by, where no change gates; give the benchmark a "
             "min_speedup, and add --strict"
+        )
+    if options.base_with or options.head_with:
+        raise TrainpaceError(
+            "--base-with and --head-with have no use with --by; give each value its own `venv`"
         )
     project = Project.find(options)
     suite = project.suite()

@@ -8,6 +8,7 @@ import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
+from trainpace.dependencies.installer import NotInstalled
 from trainpace.execute.outcome import OutOfDisk
 from trainpace.measure.checkouts import Checkouts, working_tree
 from trainpace.measure.compare import Comparison
@@ -19,6 +20,7 @@ from trainpace.measure.plan import (
 )
 from trainpace.measure.session import Session, open_session
 from trainpace.measure.task import Checkout
+from trainpace.measure.upgrades import Upgrade, Wanted
 from trainpace.model.case import Case, Command
 from trainpace.model.comparison import Report, Result
 from trainpace.model.errors import TrainpaceError, first_few
@@ -51,7 +53,13 @@ class _Revisions:
     def __init__(self, plan: RevisionsPlan, session: Session) -> None:
         self._plan, self._session = plan, session
         self._checkouts = Checkouts(session, plan.suite)
-        self._comparison = Comparison(session, plan.options)
+        options = plan.options
+        apart = options.base_env != options.head_env
+        base = Wanted(plan.base_with, plan.base.files, apart and bool(options.base_env))
+        head = Wanted(
+            plan.head_with, with_content(plan.head.files), apart and bool(options.head_env)
+        )
+        self._comparison = Comparison(session, options, Upgrade(session, base, head))
         # A speed-up takes several cases of a benchmark, so they are measured together.
         edited = {edit.base.benchmark for edit in plan.edits.values()}
         self._first = [case for case in plan.base.cases.values() if case.benchmark in edited]
@@ -69,8 +77,9 @@ class _Revisions:
             cases = first_few(redundant)
             self._notes.append(f"not listed, as the base's version says the same: {cases}")
             results = [result for result in results if result.case not in redundant]
-        same_files = plan.base.files.files == with_content(plan.head.files).files
-        if same_files and plan.options.base_env == plan.options.head_env:
+        same_files = plan.base.files.files == plan.head.files.files
+        same_asks = plan.base_with == plan.head_with
+        if same_files and same_asks and plan.options.base_env == plan.options.head_env:
             self._notes.append("both sides are the same code")
         return self._comparison.report(results, [plan.base.side, plan.head.side], self._notes)
 
@@ -82,7 +91,7 @@ class _Revisions:
             matchups = [Matchup(variant(case, base), [variant(case, head)]) for case in self._first]
             baselines = plan.base_suite.suite.speedup_baselines
             measured = self._measure(matchups, baselines, self._first_share)
-        except OutOfDisk:
+        except (OutOfDisk, NotInstalled):
             raise
         except TrainpaceError as error:
             # The edit may be the fix for this error, so it must not end the comparison.

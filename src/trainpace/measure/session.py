@@ -1,18 +1,26 @@
 """What every measuring command holds while it runs: the store, and a pool of nodes."""
 
 import contextlib
+import functools
+import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from trainpace.cluster.ray_start import connected
 from trainpace.cluster.slurm import SlurmPool
+from trainpace.dependencies.layers import Layers
 from trainpace.execute.cleanup import clear_abandoned, scratch_folder, unwinding_on_termination
+from trainpace.execute.environment import site_environment
+from trainpace.execute.host import python_of
 from trainpace.execute.job import Pool
 from trainpace.execute.local import LocalExecutor, LocalPool
 from trainpace.measure.task import Checkout, Recorder, Variant
-from trainpace.model.case import Case
+from trainpace.model.case import Case, fill_command
 from trainpace.model.errors import TrainpaceError
 from trainpace.model.options import Options
+from trainpace.repo import venv
+from trainpace.repo.builds import BuildCache
+from trainpace.store.database import ignore_itself
 from trainpace.store.store import RunQueue, create_store
 from trainpace.suite.project import Project
 
@@ -34,6 +42,31 @@ class Session:
         self.executor = LocalExecutor(logs, options.machine)  # here, whatever the pool is
         self.machine = self.executor.machine()
         self._caches: dict[str, Path] = {}
+        self._layers: dict[str, Layers] = {}
+
+    @functools.cached_property
+    def cache(self) -> BuildCache:
+        folder = self.options.cache_place(self.project.root)
+        if not self.options.cache_dir:
+            ignore_itself(folder.parent)
+        return BuildCache(folder)
+
+    @functools.cached_property
+    def scratch(self) -> Path:
+        """For this command's work trees and environments."""
+        return self.stack.enter_context(self.cache.scratch())
+
+    def layers(self, variant: Variant) -> Layers:
+        """Those over the environment of the Python that its command starts."""
+        case, site = variant.case, variant.checkout.environment
+        command = fill_command(case.command, case.params)[0]
+        python = python_of(command, site.folder, site_environment(site, case.env)) or sys.executable
+        if python not in self._layers:
+            described = venv.describe(python, self.project.root, self.project.package)
+            scratch = self.scratch / f"installer{len(self._layers)}"
+            folder = self.options.folder
+            self._layers[python] = Layers(described, self.cache, self.stack, folder, scratch)
+        return self._layers[python]
 
     def recorder(self) -> Recorder:
         return Recorder(self._queue.add, self.machine)

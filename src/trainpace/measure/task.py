@@ -77,6 +77,7 @@ class Variant:
         self.side = checkout.side.name
         self.machines: list[Machine] = []  # of its leases, the present one last
         self.software: Mapping[str, str] = {}
+        self.check: Callable[[Run], None] = lambda run: None  # raises if it ran the wrong thing
         self._caches = caches
 
     def job(self, seed: int) -> Job:
@@ -215,6 +216,7 @@ class OpenRound:
         return [*self._task.runs[variant], *filter(None, [self.runs.get(variant)])]
 
     def add(self, variant: Variant, run: Run) -> None:
+        variant.check(run)
         run = self.runs[variant] = self._checked(variant, replace(run, side=variant.side))
         self._recorder.add_run(variant, run, self._request.uid)
         variant.checkout.reset()

@@ -8,6 +8,7 @@ from typing import Literal, get_args
 from trainpace.model.causes import Cause, Flame
 from trainpace.model.machine import Machine, Usage
 from trainpace.model.metric import LOSS, MEMORY_GROWTH, Better, Clock, Metric
+from trainpace.model.packages import PackageChange, Packages
 from trainpace.model.run import Basis
 from trainpace.model.units import speed_ratio
 
@@ -56,6 +57,8 @@ class HistoryContext:
     former_machines: tuple[str, ...] = ()  # whose series this one carries on, or its older names
     needs_confirming: bool = False  # far worse on a new machine: it fails though it is undecided
     basis: Basis = "log"  # a metric has a series for each
+    packages: tuple[PackageChange, ...] = ()  # that changed where a regression began
+    same_code: bool = False  # and the code did not change there
 
 
 @dataclass(frozen=True)
@@ -223,7 +226,8 @@ class Side:
     name: str
     commit: str | None = None
     dirty: bool = False
-    software: Mapping[str, str] = field(default_factory=dict)
+    software: Mapping[str, str] = field(default_factory=dict)  # installed: Python and frameworks
+    packages: Packages = field(default_factory=dict)  # that its jobs imported
 
 
 @dataclass(frozen=True)
@@ -244,6 +248,7 @@ class Report:
     rule_out: float | None = None  # so does a gate that may be worse by more than this
     flames: tuple[Flame, ...] = ()
     profiling_seconds: float | None = None  # for causes and counts, beside `seconds`
+    packages: tuple[PackageChange, ...] = ()  # that the sides imported differently
 
     @property
     def verdict(self) -> Verdict:

@@ -12,6 +12,7 @@ from trainpace.model.causes import Flame
 from trainpace.model.comparison import Result, Verdict
 from trainpace.model.machine import Machine
 from trainpace.model.metric import Better
+from trainpace.model.packages import PackageChange, Packages
 from trainpace.model.run import Basis, Floats, Ints, Status
 
 # What people say about a history. A record is never changed or deleted: a later one undoes it.
@@ -151,7 +152,8 @@ class Environment:
     """The hardware and software that a run had."""
 
     machine: Machine
-    software: Mapping[str, str]
+    software: Mapping[str, str]  # Python and the frameworks that were installed
+    packages: Packages = field(default_factory=dict)  # that the job imported
 
     def facts(self) -> dict[str, str]:
         """Those that are known. The size of memory is left out: it varies among like runners."""
@@ -282,6 +284,8 @@ class Change:
     twin: bool = False  # the same change of speed as another row, in other units
     cause: str | None = None
     basis: Basis = "log"
+    packages: tuple[PackageChange, ...] = ()  # that the job imported differently from there on
+    same_code: bool = False  # and nothing but pins differs between its two commits
 
 
 @dataclass(frozen=True)
@@ -408,6 +412,8 @@ class Trial:
     seconds: float = 0.0
     others: tuple[str, ...] = ()  # cases and metrics that are worse too
     flames: tuple[Flame, ...] = ()
+    packages: tuple[PackageChange, ...] = ()  # that its sides imported differently
+    is_left_out: bool = False  # its head turned out to be a release for another Python
 
     @property
     def sure(self) -> bool:
@@ -416,7 +422,7 @@ class Trial:
 
 @dataclass(frozen=True)
 class Bisection:
-    """What a search found: a commit, or else the reason why none is named."""
+    """What a search found: a commit or a release, or else the reason why none is named."""
 
     commit: str | None
     reason: str
@@ -427,13 +433,25 @@ class Bisection:
     machine: Machine | None = None
     command: str = ""
     method_notes: tuple[str, ...] = ()  # shown only with --verbose
+    package: str | None = None  # whose releases were searched, or that a commit's pins moved
+    release: str | None = None  # of that package
+    packages: tuple[PackageChange, ...] = ()  # the one that did it, or the smallest set that has it
+
+    @property
+    def culprit(self) -> str | None:
+        """As its trials name it."""
+        return self.commit or self.release
+
+    @property
+    def is_of_releases(self) -> bool:
+        return self.package is not None and self.commit is None
 
     @property
     def confirmation(self) -> Trial | None:
         """The comparison of its commit with that one's parent, which has the causes."""
         named = (t for t in reversed(self.trials) if t.purpose == "confirm" and t.outcome == "bad")
         return next(
-            (trial for trial in named if self.candidates or trial.head == self.commit), None
+            (trial for trial in named if self.candidates or trial.head == self.culprit), None
         )
 
     @property

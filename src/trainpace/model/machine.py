@@ -54,3 +54,6 @@ class RunEnvironment:
     foreign: tuple[Path, ...] = ()
     # Installed copies of the project's packages, and the folder to import each from instead.
     packages: Mapping[str, Path] = field(default_factory=dict)
+    layer: Path | None = None  # packages that come before the environment's own
+    # The real paths of the folders that it was installed over. With none, any Python gets it.
+    below_layer: tuple[str, ...] = ()

@@ -83,6 +83,10 @@ class Options:
     explain: bool | None = None  # whatever the verdict, or never; by default a regression is
     counts: bool = True  # False: `run` takes only the exact counts that the suite names
     settle_all: bool = False  # a case's other gates get rounds even after one of them has failed
+    # Requirements, each one as pip takes it, to install over that side's environment.
+    base_with: Sequence[str] = ()
+    head_with: Sequence[str] = ()
+    pins: bool = True  # False: revisions that pin packages differently still share an environment
 
     def selects(self, name: str) -> bool:
         if self.cases:
@@ -110,6 +114,9 @@ class Options:
             metrics=metrics,
             hooks=self.hooks and case.hooks,
         )
+
+    def cache_place(self, root: Path) -> Path:
+        return (self.cache_dir or root / ".trainpace/cache").resolve()
 
     def store_place(self, root: Path) -> str:
         return self.store or os.environ.get("TRAINPACE_STORE") or str(root / ".trainpace")

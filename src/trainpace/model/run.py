@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from trainpace.model.machine import Machine
 from trainpace.model.metric import STEP_TIME, THROUGHPUT, Better, Clock, declaration
+from trainpace.model.packages import Packages
 from trainpace.model.profile import Profile
 
 Floats = NDArray[np.float64]
@@ -151,6 +152,7 @@ class Run:
     scope_is_assumed: bool = False  # its throughput is one device's only because nothing said whose
     hooked: bool = False  # its steps were timed by hooks, and not by the arrival of lines
     updates_per_step: float = 1.0  # of the optimizer, as far as hooks and the log have shown
+    packages: Packages | None = None  # that it imported; None if no Python of it told
     # These two are never stored.
     profile: Profile | None = None  # of a launch that was made for it
     is_countable: bool = field(default=False, compare=False)  # its framework has exact counts

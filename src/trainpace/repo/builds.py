@@ -21,7 +21,7 @@ from trainpace.repo.files import FolderState, differing, folder_state, remove, r
 from trainpace.repo.worktree import BuildProducts, Snapshot, lay_out
 
 _DEFAULT_SIZE = "20 GiB"  # of all builds together; TRAINPACE_CACHE_SIZE sets another
-_RECORD = "build.json"  # a build without it is not complete
+RECORD = "build.json"  # a build without it is not complete
 
 _PREFIX = "trainpace-"
 _OWN_NAME = re.compile(rf"{_PREFIX}(?:[0-9a-f]{{16}}-)?[0-9a-f]{{12}}")
@@ -86,7 +86,7 @@ class Build:
     def altered(self) -> list[str]:
         """The files that were changed all the same, through a path that setup wrote down."""
         paths = differing(self.state, folder_state(self.folder))
-        return [path for path in paths if path != _RECORD]
+        return [path for path in paths if path != RECORD]
 
     def drifted_from(self, other: "Build") -> list[str]:
         """The packages whose releases may differ only because the two were built days apart."""
@@ -203,7 +203,7 @@ class Builder:
         def forget_if_changed() -> None:
             with contextlib.suppress(FileNotFoundError):
                 if folder_state(entry) != build.state:
-                    (entry / _RECORD).unlink()
+                    (entry / RECORD).unlink()
 
         self._stack.callback(forget_if_changed)
         return build
@@ -238,7 +238,7 @@ class Builder:
             products,
             {path: snapshot.files[path] for path in absorbed if path in snapshot.files},
         )
-        with replacing(entry / _RECORD) as file:
+        with replacing(entry / RECORD) as file:
             file.write(json.dumps(asdict(record)).encode())
         return record
 
@@ -247,7 +247,7 @@ def _read_record(entry: Path) -> BuildRecord | None:
     """None for a build that failed, was cut short or has lost its Python."""
     with contextlib.suppress(OSError, ValueError, TypeError):
         if (entry / "env/bin/python").exists():
-            return BuildRecord(**json.loads((entry / _RECORD).read_text()))
+            return BuildRecord(**json.loads((entry / RECORD).read_text()))
     return None
 
 
@@ -362,7 +362,7 @@ class BuildCache:
         try:
             with _locked(entry.with_suffix(".use"), exclusive=True, wait=False):
                 # Without its record, an entry that is only half removed is never taken for built.
-                (entry / _RECORD).unlink(missing_ok=True)
+                (entry / RECORD).unlink(missing_ok=True)
                 remove(entry)
                 if not entry.exists():
                     entry.with_suffix(".make").unlink(missing_ok=True)

@@ -10,14 +10,15 @@ import re
 import shutil
 from collections import deque
 from collections.abc import Iterable, Iterator
+from itertools import filterfalse
 from pathlib import Path
-from typing import Any
-from urllib.parse import unquote, urlparse
 
 from trainpace.model.case import Command
 from trainpace.model.machine import Machine
+from trainpace.model.packages import normalised_name
 from trainpace.model.secrets import HIDDEN, redact
-from trainpace.repo.venv import Interpreter, import_folders, is_python_script, normalised_name
+from trainpace.repo.distributions import editable_source, origin_of
+from trainpace.repo.venv import Interpreter, import_folders, is_python_script
 
 # Any variable may steer a build, so all count but these, which tell one shell or job from the next.
 _SESSION_VARIABLES = (
@@ -59,7 +60,7 @@ _PROGRAM_START = 1 << 16  # bytes; all of most scripts, and the build id of a co
 # A linked folder may be a data set, so the look at it is bounded to a second or two.
 _MAX_PATHS = 100_000
 _MAX_HASHED_BYTES = 256 << 20
-_NEVER_READ = ("__pycache__", ".git", ".trainpace")
+_NEVER_READ = re.compile(r"__pycache__|\.git|\.trainpace|.*\.egg-info")
 # In a RECORD, scripts and bytecode hold the environment's own path, and the rest how it came.
 _WRITTEN_BY_INSTALLER = re.compile(r"\.\./|.*\.pyc,|[^/]*\.dist-info/")
 
@@ -116,7 +117,8 @@ def fingerprint(paths: Iterable[Path]) -> str:
                 files[name] = path, path.stat()
             elif paths_left > 0 and path.is_dir() and path.resolve() not in entered:
                 entered.add(path.resolve())
-                children = sorted(set(os.listdir(path)) - set(_NEVER_READ))[:paths_left]  # noqa: PTH208
+                listed = (child.name for child in path.iterdir())
+                children = sorted(filterfalse(_NEVER_READ.fullmatch, listed))[:paths_left]
                 queue += ((f"{name}/{child}", path / child) for child in children)
                 paths_left -= len(children)
     states, bytes_left = {}, _MAX_HASHED_BYTES
@@ -134,7 +136,7 @@ def downloaded(site: Path) -> dict[str, str]:
     """The release of each package that `setup` took from an index or a repository."""
     releases = {}
     for package in importlib.metadata.distributions(path=[str(site)]):
-        origin = _origin(package)
+        origin = origin_of(package)
         if not origin.get("url", "").startswith("file:"):
             releases[_package_name(package)] = f"{package.version} {origin.get('vcs_info', '')}"
     return releases
@@ -147,19 +149,13 @@ def _packages(caller: Interpreter, root: Path, project: str) -> Iterator[str]:
     for package in importlib.metadata.distributions(path=caller.sites):
         lines = (package.read_text("RECORD") or "").splitlines()
         installed |= {line.partition(",")[0].partition("/")[0] for line in lines}
-        origin, name = _origin(package), _package_name(package)
-        source = Path(unquote(urlparse(origin.get("url", "")).path)).resolve()
-        is_editable = origin.get("dir_info", {}).get("editable")
-        if name == project or (is_editable and source.is_relative_to(root)):
+        source, name = editable_source(package), _package_name(package)
+        if name == project or (source and source.is_relative_to(root)):
             continue
         # An editable install that is a finder's code, and not a plain path, is not on sys.path.
-        if is_editable and any(".py," in line and "/" not in line.split(",")[0] for line in lines):
+        if source and any(".py," in line and "/" not in line.split(",")[0] for line in lines):
             folders += import_folders(source)
-        # The hashes in the RECORD tell two builds of one version apart.
-        files = (
-            [] if is_editable else [line for line in lines if not _WRITTEN_BY_INSTALLER.match(line)]
-        )
-        yield f"{name} {package.version} {digest(sorted(files))}"
+        yield f"{name} {package.version} {digest([]) if source else files_digest(lines)}"
     loose = [path for site in caller.sites for path in _modules(Path(site))]
     loose = [path for path in loose if path.name not in installed]
     loose += [path for folder in dict.fromkeys(folders) for path in _modules(folder)]
@@ -168,13 +164,13 @@ def _packages(caller: Interpreter, root: Path, project: str) -> Iterator[str]:
     yield from (path.name for path in Path(caller.base_prefix).glob("conda-meta/*.json"))
 
 
+def files_digest(record: Iterable[str]) -> str:
+    """The hashes in the lines of a RECORD tell two builds of one version apart."""
+    return digest(sorted(line for line in record if not _WRITTEN_BY_INSTALLER.match(line)))
+
+
 def _package_name(package: importlib.metadata.Distribution) -> str:
     return normalised_name(package.name or "")
-
-
-def _origin(package: importlib.metadata.Distribution) -> dict[str, Any]:
-    """Empty for a package from an index; see "Direct URL Data Structure" in the PyPA's specs."""
-    return dict(json.loads(package.read_text("direct_url.json") or "{}"))
 
 
 def _modules(folder: Path) -> list[Path]:

@@ -44,6 +44,11 @@ def is_folder(path: Path) -> bool:
     return path.is_dir() and not path.is_symlink()
 
 
+def is_environment(path: Path) -> bool:
+    """Whether it is a virtual or a conda environment."""
+    return (path / "pyvenv.cfg").exists() or (path / "conda-meta").exists()
+
+
 def remove(path: Path) -> None:
     if is_folder(path):
         shutil.rmtree(path, ignore_errors=True)

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 import re
 import shlex
 import shutil
@@ -13,11 +14,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from trainpace.model.errors import TrainpaceError
+from trainpace.model.packages import normalised_name
 from trainpace.repo.files import folder_state, remove, repoint, undo_additions
 
 # Prints the fields of an Interpreter. Its arguments are the project's root and its package's name.
 _DESCRIBE = """
-import importlib.metadata as metadata, importlib.util, json, os, site, sys, sysconfig
+import importlib.metadata as metadata, importlib.util, json, os, platform, re, site, sys, sysconfig
 from urllib.parse import unquote, urlparse
 def source(package):
     url = json.loads(package.read_text("direct_url.json") or "{}").get("url", "")
@@ -29,12 +31,22 @@ root, name = sys.argv[1:]
 ours = [
     package for package in metadata.distributions()
     if (source(package) + "/").startswith(root + "/")
-    or (package.metadata["Name"] or "").lower().replace("_", "-") == name
+    or re.sub(r"[-_.]+", "-", package.metadata["Name"] or "").lower() == name
 ]
 sites = site.getsitepackages() + [site.getusersitepackages()] * bool(site.ENABLE_USER_SITE)
 print(json.dumps({
     "build": sys.version,
+    "prefix": sys.prefix,
     "base_prefix": sys.base_prefix,
+    "search_path": [os.path.realpath(path) for path in sys.path if path],
+    "markers": {
+        "implementation_name": sys.implementation.name,
+        "implementation_version": "%d.%d.%d" % sys.implementation.version[:3],
+        "platform_machine": platform.machine(),
+        "platform_python_implementation": platform.python_implementation(),
+        "python_full_version": platform.python_version(),
+        "python_version": "%d.%d" % sys.version_info[:2],
+    },
     "sites": [path for path in sys.path if path in sites],
     "paths": [
         os.path.realpath(path) for path in sys.path
@@ -70,7 +82,10 @@ class Interpreter:
 
     path: str
     build: str  # its version, compiler and date
+    prefix: str
     base_prefix: str
+    search_path: list[str]  # all of sys.path
+    markers: dict[str, str]  # those that may differ from trainpace's own
     sites: list[str]
     paths: list[str]  # where else it imports from, besides its standard library
     scripts: str
@@ -82,6 +97,10 @@ class Interpreter:
 def callers_python(root: Path, project: str) -> Interpreter:
     """The Python that the user's shell would run."""
     path = shutil.which("python") or shutil.which("python3") or sys.executable
+    return describe(path, root, project)
+
+
+def describe(path: str, root: Path, project: str) -> Interpreter:
     answer = _run([path, "-c", _DESCRIBE, str(root), project], f"ask {path} about its packages")
     return Interpreter(path, **json.loads(answer.splitlines()[-1]))
 
@@ -90,6 +109,18 @@ def create(folder: Path, caller: Interpreter, with_pip: bool) -> None:
     skip_pip = ["--without-pip"] if caller.has_pip or not with_pip else []
     _run([caller.path, "-m", "venv", *skip_pip, str(folder)], "make a virtual environment")
     _connect(folder, caller)
+
+
+def is_ours(folder: Path) -> bool:
+    """Whether `create` made it, so that its Python starts the bootstrap whatever the command."""
+    return any(folder.glob("lib/*/site-packages/~trainpace.pth"))
+
+
+def link_programs(folder: Path, other: Path) -> None:
+    """Give an environment the programs of another that it lacks."""
+    for program in other.glob("bin/*"):
+        if not os.path.lexists(link := folder / "bin" / program.name):
+            link.symlink_to(program)
 
 
 def site_folder(folder: Path) -> Path:
@@ -157,10 +188,6 @@ def project_name(folder: Path) -> str:
             if not name and (match := _NAME_SETTING.search((folder / file).read_text())):
                 name = match[1]
     return normalised_name(name)
-
-
-def normalised_name(package: str) -> str:
-    return package.lower().replace("_", "-")
 
 
 def import_folders(checkout: Path) -> list[Path]:

@@ -55,6 +55,16 @@ class Snapshot:
         listing = "\0".join(f"{path}\0{self.files[path]}" for path in sorted(paths))
         return hashlib.sha256(os.fsencode(listing)).hexdigest()
 
+    def read(self, path: str) -> bytes:
+        """One of its files. A link is followed within the revision."""
+        if path in self.changed:
+            return (self.root / path).read_bytes()
+        pinned = max((r for r in self.repos if path.startswith(r.prefix)), key=lambda r: r.prefix)
+        name = f"{pinned.commit}:{path.removeprefix(pinned.prefix)}\n"
+        batch = ("cat-file", "--batch", "--follow-symlinks")
+        header, _, data = git(pinned.repo.root, *batch, data=os.fsencode(name)).partition(b"\n")
+        return data[:-1] if b" blob " in header else b""
+
     def matching(self, patterns: Sequence[str]) -> list[str]:
         """Files that are named by a pattern, or lie in a folder that is."""
         return [path for path in self.files if matches(path, patterns)]

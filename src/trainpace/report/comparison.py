@@ -10,6 +10,7 @@ from dataclasses import replace
 
 from trainpace.model.comparison import WORST_FIRST, LimitCheck, Report, Result, Verdict
 from trainpace.model.metric import MEMORY_GROWTH, Clock
+from trainpace.model.packages import DEPENDENCIES, PackageChange
 from trainpace.model.units import (
     format_budget,
     format_change,
@@ -156,6 +157,8 @@ def finding(result: Result) -> str:
     cause = f" ({clip(result.cause, _MAX_CAUSE)})" if result.cause else ""
     if result.verdict == "failed":
         return f"{case} could not be measured{cause}"
+    if result.metric == DEPENDENCIES:
+        return f"a change of dependencies was not measured for {case}{cause}"
     if result.verdict == "missing":
         return f"{subject} is missing{cause}"
     if result.is_alarming:
@@ -342,6 +345,8 @@ def log_steps(log: str | None, tail: Sequence[str]) -> list[NextStep]:
 def commit_step(result: Result, *flags: str) -> NextStep | None:
     """How to find, or else to see, the commit behind a regression in the history."""
     history = result.standing
+    if history.same_code and (steps := release_steps(history.packages, result, shlex.join(flags))):
+        return steps[0]
     if history.culprit:
         culprit = short_commit(history.culprit)
         words = ("compare", f"{culprit}^", culprit, "-k", result.case, *flags)
@@ -349,6 +354,23 @@ def commit_step(result: Result, *flags: str) -> NextStep | None:
     if history.last_good and history.first_bad and history.last_good != history.first_bad:
         return _bisect_step(result, history.last_good, history.first_bad, flags)
     return None
+
+
+def release_steps(
+    packages: Sequence[PackageChange], result: Result, command_line: str
+) -> list[NextStep]:
+    """How to find the release behind a result, for the first package that was upgraded."""
+    upgraded = next((change for change in packages if change.is_upgrade), None)
+    if upgraded is None:
+        return []
+    flags = _flags_of(command_line, "--command", "--head-env")
+    if sum(flag.startswith("--command") for flag in flags) > 1:
+        return []
+    case = () if any(flag.startswith("--command") for flag in flags) else ("-k", result.case)
+    metric = () if result.verdict == "failed" else ("--metric", result.metric)
+    ends = upgraded.base or "", upgraded.head or ""
+    words = ("bisect", "--package", upgraded.name, *ends, *case, *metric, *flags)
+    return [NextStep("To find the release:", command(*words))]
 
 
 def _bisect_step(result: Result, good: str, bad: str, flags: Sequence[str]) -> NextStep:
@@ -365,6 +387,10 @@ def _regression_steps(report: Report, result: Result, label: str) -> Iterator[Ne
         if head.dirty:
             step = replace(step, text="To find the commit, unless uncommitted changes did it:")
         yield step
+    if _is_past_tolerance(result):
+        holding = {cause.package.partition(" ")[0] for cause in result.why}
+        packages = sorted(report.packages, key=lambda change: change.name not in holding)
+        yield from release_steps(packages, result, report.command)
     if label:
         yield NextStep("If the regression is intended, a maintainer can add the label:", label)
     else:
@@ -375,7 +401,10 @@ def _regression_steps(report: Report, result: Result, label: str) -> Iterator[Ne
 
 
 def _deciding_steps(report: Report) -> Iterator[NextStep]:
-    if budget := _budget_to_settle(report):
+    if all(result.metric == DEPENDENCIES for result in _unsettled(report)):
+        text = "To measure it, build each side's environment, and compare again with:"
+        yield NextStep(text, "--base-env DIR --head-env DIR")
+    elif budget := _budget_to_settle(report):
         yield NextStep("More time should decide it. Compare again with:", budget)
     elif all(result.change is None for result in _unsettled(report)):
         yield NextStep("There were no numbers to compare; the table says what is needed.")
@@ -409,9 +438,13 @@ def _check_steps(report: Report, worst: dict[Verdict, Result]) -> Iterator[NextS
 
 
 def _place_flags(report: Report, *more: str) -> list[str]:
-    """The report's own --suite, --store and these flags, which the next command needs too."""
+    return _flags_of(report.command, *more)
+
+
+def _flags_of(command_line: str, *more: str) -> list[str]:
+    """Its --suite, --store and these flags, which the next command needs too."""
     try:
-        words = shlex.split(report.command)
+        words = shlex.split(command_line)
     except ValueError:  # a saved report may have been edited
         return []
     flags = []

@@ -46,7 +46,10 @@ _RUN_COLUMNS = (
     *("source", "format", "status", "metric", "value", "unit", "better", "records", "warmup"),
     "cause",
 )
-_RUN_KEYS = ("source", "format", "status", "cause", "tail", "warnings", "stop", "seed", "log")
+_RUN_KEYS = (
+    *("source", "format", "status", "cause", "tail", "warnings", "stop", "seed", "log"),
+    "packages",
+)
 _SERIES_KEYS = ("warmup", "origin", "scope", "cumulative", "steps", "values")
 
 
@@ -82,7 +85,7 @@ def report_document(report: Report) -> Document:
         "machine": machine_document(report.machine),
         **fields_of(report, ("command", "by", "seconds", "usage", "strict", "rule_out")),
         **notes_document(report.notes, report.method_notes),
-        "profiling_seconds": report.profiling_seconds,
+        **fields_of(report, ("profiling_seconds", "packages")),
         "results": list(map(result_document, report.results)),
         "flames": report.flames,
     }

@@ -24,9 +24,10 @@ from trainpace.model.history import (
     series_label,
     short_id,
 )
+from trainpace.model.packages import packages_alone, unlisted
 from trainpace.model.units import format_change, format_value, short_commit
 from trainpace.report.causes import reasons
-from trainpace.report.comparison import interval_text, value_cells
+from trainpace.report.comparison import interval_text, release_steps, value_cells
 from trainpace.report.documents import (
     Document,
     csv_lines,
@@ -147,7 +148,7 @@ def changes_document(changes: Changes) -> Document:
         "kind": "changes",
         "series": changes.series,
         "changes": [
-            {**fields_of(change, _CHANGE_KEYS), "finding": number}
+            {**fields_of(change, (*_CHANGE_KEYS, "packages", "same_code")), "finding": number}
             for number, finding in enumerate(changes.findings)
             for change in finding.changes
         ],
@@ -179,10 +180,14 @@ def _finding_group(finding: ChangeGroup, several_machines: bool) -> Group:
         title += f", after {short_commit(finding.previous_commit)}"
     cases = len({change.case for change in finding.changes})
     environment = dict.fromkeys(text for change in finding.changes for text in change.environment)
+    packages = dict.fromkeys(each for c in finding.changes if c.same_code for each in c.packages)
+    remarks = [packages_alone(list(packages))] if packages else []
+    if others := unlisted(environment, packages):
+        remarks.append(f"the environment changed too: {', '.join(others)}")
     return Group(
         f"{title} ({cases:,} cases)" if cases > 1 else title,
         [_change_row(change, finding, several_machines) for change in finding.changes],
-        [f"the environment changed too: {', '.join(environment)}"] if environment else [],
+        remarks,
     )
 
 
@@ -233,6 +238,7 @@ _TRIAL_LABELS: dict[TrialOutcome, tuple[str, Tone]] = {
     "bad": ("✗ bad", "bad"),
     "skipped": ("- skipped", "doubt"),
 }
+_NOT_OF_A_TRIAL = ("flames", "is_left_out")  # in JSON
 _PURPOSES: dict[TrialPurpose, str] = {
     "ends": "check the ends",
     "narrow": "narrow down",
@@ -242,7 +248,11 @@ _PURPOSES: dict[TrialPurpose, str] = {
 
 def bisect_page(bisection: Bisection) -> Page:
     commit, target = bisection.commit, bisection.trials[0].result
-    opening = f"✗ {short_commit(commit)} {bisection.subject}" if commit else "? no commit is named"
+    noun = "release" if bisection.is_of_releases else "commit"
+    opening = f"✗ {short_commit(commit)} {bisection.subject}" if commit else f"? no {noun} is named"
+    if bisection.is_of_releases and bisection.release:
+        opening = f"✗ {bisection.package} {bisection.release}"
+    columns = [replace(c, title=noun) if c.title == "commit" else c for c in _TRIAL_COLUMNS]
     details = [] if target.verdict == "failed" else [target.metric]
     rows = [replace(_trial_row(t), reasons=reasons(t.result)) for t in bisection.trials]
     group = Group(target.case, rows, details=details)
@@ -252,8 +262,8 @@ def bisect_page(bisection: Bisection) -> Page:
     facts += measuring_facts(bisection.machine, seconds=seconds, command_line=bisection.command)
     return Page(
         f"{opening}: {bisection.reason}",
-        [Table(_TRIAL_COLUMNS, [group])],
-        "bad" if commit else "doubt",
+        [Table(columns, [group])],
+        "bad" if bisection.culprit else "doubt",
         next_steps=_bisect_steps(bisection),
         notes=bisection.notes,
         method_notes=bisection.method_notes,
@@ -264,7 +274,7 @@ def bisect_page(bisection: Bisection) -> Page:
 def bisect_document(bisection: Bisection) -> Document:
     return {
         "kind": "bisect",
-        **fields_of(bisection, ("commit", "reason")),
+        **fields_of(bisection, ("commit", "package", "release", "packages", "reason")),
         "subject": bisection.subject or None,
         "candidates": bisection.candidates,
         **fields_of(bisection.trials[0].result, ("case", "metric")),
@@ -272,7 +282,7 @@ def bisect_document(bisection: Bisection) -> Document:
         "command": bisection.command,
         **notes_document(bisection.notes, bisection.method_notes),
         "trials": [
-            {name: value for name, value in vars(trial).items() if name != "flames"}
+            {name: value for name, value in vars(trial).items() if name not in _NOT_OF_A_TRIAL}
             | {"result": result_document(trial.result)}
             for trial in bisection.trials
         ],
@@ -291,7 +301,7 @@ def bisect_csv(bisection: Bisection) -> Iterator[str]:
             "commit": trial.head,
             "against": trial.base,
             "outcome": trial.outcome,
-            "culprit": trial.head == bisection.commit,
+            "culprit": trial.head == bisection.culprit,
         }
         for trial in bisection.trials
     )
@@ -300,7 +310,12 @@ def bisect_csv(bisection: Bisection) -> Iterator[str]:
 
 def _bisect_steps(bisection: Bisection) -> list[NextStep]:
     if bisection.commit:
-        return [NextStep("To see what it changed:", f"git show {short_commit(bisection.commit)}")]
+        show = NextStep("To see what it changed:", f"git show {short_commit(bisection.commit)}")
+        result = bisection.trials[0].result
+        return [show, *release_steps(bisection.packages, result, bisection.command)]
+    if bisection.is_of_releases and bisection.confirmation:
+        last_good = f"{bisection.package}=={bisection.confirmation.base}"
+        return [NextStep("The last good release is:", last_good)]
     if bisection.candidates:
         first, last = map(short_commit, (bisection.candidates[0], bisection.candidates[-1]))
         return [NextStep("To see what they changed:", f"git log --patch {first}^..{last}")]

@@ -44,6 +44,9 @@ _STRIDE = 1 << 14
 
 _RUN_COLUMNS = ("source", "status", "metrics")
 _SERIES_COLUMNS = ("unit", "better", "value", "steps", "values", "recovered")
+# Among an environment's software, this marks a package that the job imported. Many runs share the
+# list, and a release that knows nothing of it still passes it on.
+_IMPORTED = "imported "
 _UNSTORABLE = re.compile("[\0\ud800-\udfff]")
 # Runs that were stored at revision 0002 have this warning in place of `scope_is_assumed`.
 _ASSUMED_SCOPE = "the log does not say whose throughput it prints"
@@ -121,7 +124,7 @@ def basis_in(details: str | None) -> Basis:
 
 def run_row(stored: StoredRun, environment: str) -> RunRow:
     run, context = stored.run, stored.context
-    details = dump_set_fields(run, (*_RUN_COLUMNS, "profile", "is_countable"))
+    details = dump_set_fields(run, (*_RUN_COLUMNS, "packages", "profile", "is_countable"))
     if context.round:
         details[ROUND] = context.round
     return RunRow(
@@ -136,6 +139,12 @@ def run_row(stored: StoredRun, environment: str) -> RunRow:
         details_text(details),
         context.round,
     )
+
+
+def software_of(stored: StoredRun) -> dict[str, str]:
+    """The `software` column of its environment."""
+    imported = {_IMPORTED + name: release for name, release in (stored.run.packages or {}).items()}
+    return {**stored.context.software, **imported}
 
 
 def series_row(metric: str, series: Series) -> SeriesRow:
@@ -211,7 +220,8 @@ def _stored_run(row: sa.Row[Any], case: str, series_rows: Sequence[sa.Row[Any]])
         round_uid_of(row.details),
     )
     metrics = {columns.metric: _series(columns) for columns in series_rows}
-    return StoredRun(run_of(row.details, case, row.status, metrics), context, row.uid)
+    details = row.details | {"packages": environment.packages or None}
+    return StoredRun(run_of(details, case, row.status, metrics), context, row.uid)
 
 
 def run_of(details: dict[str, Any], case: str, status: str, metrics: dict[str, Series]) -> Run:
@@ -241,7 +251,11 @@ def series_of(details: dict[str, Any], *columns: Any) -> Series:
 
 
 def environment_of(row: sa.Row[Any]) -> Environment:
-    return Environment(load(Machine, row.hardware), row.software)
+    software: dict[str, str] = {}
+    packages: dict[str, str] = {}
+    for key, version in row.software.items():
+        (packages if key.startswith(_IMPORTED) else software)[key.removeprefix(_IMPORTED)] = version
+    return Environment(load(Machine, row.hardware), software, packages)
 
 
 def point_of(row: Sequence[Any], run: str = "", excluded: Mark | None = None) -> StoredPoint:

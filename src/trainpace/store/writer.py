@@ -101,7 +101,7 @@ class Writer:
         self._deferred: list[sa.Index] = []
 
     def add(self, stored: StoredRun) -> None:
-        environment = self._environment(stored.context.machine, stored.context.software)
+        environment = self._environment(stored.context.machine, rows.software_of(stored))
         metrics = {storable(name): values for name, values in stored.run.metrics.items()}
         series_rows = [rows.series_row(*item) for item in metrics.items()]
         self.add_rows(rows.run_row(stored, environment), series_rows)

@@ -1,6 +1,7 @@
 """Finds the user's suite and repository, and the suite that a revision has."""
 
 import contextlib
+import functools
 import os
 import posixpath
 from dataclasses import dataclass, replace
@@ -12,6 +13,7 @@ from trainpace.model.errors import TrainpaceError
 from trainpace.model.options import Options
 from trainpace.model.units import short_commit
 from trainpace.repo.git import LINK_MODE, Repo
+from trainpace.repo.venv import project_name
 from trainpace.repo.worktree import Snapshot
 from trainpace.suite.edits import describe_edits
 from trainpace.suite.load import FILE_NAME, Suite, load_suite, parse_suite
@@ -54,6 +56,12 @@ class Project:
         """The suite's path within the project; None for one that is kept outside it."""
         inside = self.suite_file.is_relative_to(self.root)
         return self.suite_file.relative_to(self.root).as_posix() if inside else None
+
+    @functools.cached_property
+    def package(self) -> str:
+        """The name of its own package, or "" if it declares none."""
+        beside_suite = project_name(self.suite_file.parent) if self.suite_in_root else ""
+        return beside_suite or project_name(self.root)
 
     def suite(self) -> Suite:
         self._refuse_tasks()

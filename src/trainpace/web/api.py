@@ -208,6 +208,7 @@ class WholeRun(Answer, RunItem):
     cause: str | None
     hardware: Machine
     software: dict[str, str]
+    packages: dict[str, str] | None
     metrics: dict[str, Records]
     ranks: list[dict[str, Any]]
 

@@ -180,10 +180,11 @@ def _judge_unpaired(
         results = [Result(match.case, STEP_TIME, "inconclusive", cause=str(error))]
     results = list(_with_restarts(results, restarted))
     if results and base and head and not policy.rival:  # rivals are meant to differ in software
-        contexts = (whole[side[-1].uid].context for side in (match.base, match.head))
-        if changed := environment_differences(
-            *(Environment(c.machine, c.software) for c in contexts)
-        ):
+        old, new = (
+            Environment(each.context.machine, each.context.software, each.run.packages or {})
+            for each in (whole[side[-1].uid] for side in (match.base, match.head))
+        )
+        if changed := environment_differences(old, new, state.history.project.package):
             warning = f"the environment changed too: {', '.join(changed)}"
             results[0] = replace(results[0], warnings=(*results[0].warnings, warning))
     return results

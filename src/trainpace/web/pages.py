@@ -165,7 +165,7 @@ class Pages:
             charts=run_charts(run),
             ranks=_rank_columns(run),
             launch=list(_launch_facts(run, context)),
-            environment=list(_environment_facts(context)),
+            environment=list(_environment_facts(run, context)),
             log=log and _last_lines(log),
         )
 
@@ -319,7 +319,7 @@ def _launch_facts(run: Run, context: Context) -> Iterator[tuple[str, str]]:
     return ((name, text) for name, text in facts.items() if text)
 
 
-def _environment_facts(context: Context) -> Iterator[tuple[str, str]]:
+def _environment_facts(run: Run, context: Context) -> Iterator[tuple[str, str]]:
     machine = context.machine
     facts = {
         "machine": machine.label,
@@ -329,7 +329,9 @@ def _environment_facts(context: Context) -> Iterator[tuple[str, str]]:
         "driver": machine.driver,
         "system": machine.system,
     }
-    return ((name, text) for name, text in (*facts.items(), *context.software.items()) if text)
+    imports = ", ".join(map(" ".join, (run.packages or {}).items()))
+    facts |= {**context.software, "imports": imports}
+    return ((name, text) for name, text in facts.items() if text)
 
 
 def _last_lines(log: Log) -> Log:

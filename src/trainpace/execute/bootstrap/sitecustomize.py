@@ -1,11 +1,13 @@
 """Runs at the start of every Python that a launch starts, which may be as old as 3.8.
 
 It makes `trainpace.probe` importable, hooks a framework's steps once the job imports it, and keeps
-a revision from importing another checkout's code, whichever way that got onto the import path.
+a revision from importing another checkout's code, whichever way that got onto the import path. It
+also puts a side's layer of packages in front, and logs what the job imports.
 """
 
 from __future__ import annotations
 
+import atexit
 import importlib.machinery
 import importlib.util
 import os
@@ -146,10 +148,80 @@ class RevisionFinder:
         return importlib.util.spec_from_file_location(name, moved)
 
 
+class ImportLogger:
+    """Asks the other finders, and logs where each top-level module is loaded from.
+
+    A launch is usually killed, so each line is written at once. `execute/imports.py` reads them.
+    """
+
+    def __init__(self, file: str) -> None:
+        self._file = file
+        self._missing: set[tuple[str, int]] = set()
+        self._log("path", *map(os.path.abspath, sys.path))
+        atexit.register(self._log_libraries)
+
+    def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
+        # Only an import holds the module's lock. Frameworks ask after many that they never load.
+        is_import = name in getattr(sys.modules["_frozen_importlib"], "_module_locks", [name])
+        is_import |= name in getattr(sys, "orig_argv", ())  # python -m takes none
+        # A failing import may be in every step, where looking twice would add to its cost.
+        attempt = name, len(sys.path)
+        if isinstance(path, list) or not is_import or attempt in self._missing:
+            return None  # a namespace package's path is no list
+        spec = _find_after(self, name, path, target)
+        if spec is None:
+            self._missing.add(attempt)
+        elif spec.has_location and spec.origin:
+            file = folder = os.path.abspath(spec.origin)
+            for _ in range(name.count(".") + 1 + (spec.submodule_search_locations is not None)):
+                folder = os.path.dirname(folder)
+            if _installed(file) or not _under(file, os.path.dirname(os.__file__)):
+                self._log("path", folder)
+                self._log("file", file)
+        return spec
+
+    def _log_libraries(self) -> None:
+        try:
+            with open("/proc/self/maps", "rb") as maps:
+                paths = {line[line.find(b"/") : -1] for line in maps if b"-packages/" in line}
+        except OSError:
+            return
+        self._log("file", *map(os.fsdecode, paths))
+
+    def _log(self, kind: str, *paths: str) -> None:
+        try:
+            descriptor = os.open(self._file, os.O_WRONLY | os.O_APPEND)
+            try:
+                os.write(descriptor, os.fsencode("".join(f"{kind} {path}\n" for path in paths)))
+            finally:
+                os.close(descriptor)
+        except OSError:
+            return
+
+
+def _add_layer(layer: str, over: list[str]) -> None:
+    """Before the folders that it lies `over`. A Python of another environment does not get it."""
+    import site
+
+    packages = os.path.join(layer, "lib", "python{}.{}".format(*sys.version_info), "site-packages")
+    places = [
+        place
+        for place, entry in enumerate(sys.path)
+        if (os.path.realpath(entry) in over if over else _installed(entry))
+    ]
+    if places and os.path.isdir(packages):
+        count = len(sys.path)
+        site.addsitedir(packages)
+        sys.path[places[0] :] = sys.path[count:] + sys.path[places[0] : count]
+
+
 def _install() -> None:
     if any(type(finder).__name__ == "Probe" for finder in sys.meta_path):
         return
     sys.meta_path.append(Probe())
+    if os.environ.get("TRAINPACE_LAYER"):
+        layer, *over = os.environ["TRAINPACE_LAYER"].split("\n")
+        _add_layer(layer, over)
     if os.environ.get("TRAINPACE_TREES"):
         import json
 
@@ -161,6 +233,8 @@ def _install() -> None:
         sys.meta_path.insert(0, finder)
     if os.environ.get("TRAINPACE_HOOK_SOCKET"):
         sys.meta_path.insert(0, FrameworkFinder())
+    if os.environ.get("TRAINPACE_IMPORT_LOG"):
+        sys.meta_path.insert(0, ImportLogger(os.environ["TRAINPACE_IMPORT_LOG"]))
 
 
 def _run_shadowed() -> None:
