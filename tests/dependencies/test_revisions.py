@@ -206,7 +206,7 @@ def test_it_goes_on_to_the_package(project, locked):
     assert (found.package, found.release) == ("pace", "1.5")
     page = bisect_page(found)
     assert page.headline.endswith("; the cause is pace 1.0 → 1.5")
-    assert "bisect --package pace 1.0 1.5" in page.next_steps[-1].command
+    assert "bisect --package pace 1.0 1.5" in page.next_steps[-1].code
 
 
 def test_packages_that_only_install_together_are_named_together(project, locked):

@@ -3,11 +3,13 @@
 import contextlib
 import json
 import os
+import shutil
 import subprocess
 import sys
 
 import pytest
 from support.project import prints_time
+from support.wheels import Environment, build_wheel, training
 
 from trainpace import TrainpaceError
 from trainpace.cluster import connection, file_sync
@@ -43,6 +45,16 @@ def no_shared_disk(monkeypatch):
 
 def job(folder, command="python train.py", **site):
     return Job(Case("a", command), RunEnvironment(folder, **site), 1)
+
+
+@pytest.mark.usefixtures("no_shared_disk")
+def test_a_layer_arrives_and_the_node_tells_what_was_imported(node, project, tmp_path):
+    layer = tmp_path / "layer"
+    Environment(layer, [build_wheel(tmp_path, "pace", "2.0", 0.25)])
+    shutil.rmtree(layer / "bin")
+    project.write({"train.py": training("pace")})
+    run = node.launch(job(project.folder, layer=layer))
+    assert (run.value("step_time"), run.packages) == (0.25, {"pace": "2.0"})
 
 
 @pytest.mark.usefixtures("no_shared_disk")
