@@ -87,7 +87,9 @@ def test_a_project_file_with_its_extras_groups_and_sources(differ):
         [tool.uv.sources]
         d = {{git = "https://h.example/d", tag = "v{0}"}}
     """
-    assert listed(differ({PROJECT: text.format(1)}, {PROJECT: text.format(2)})) == [
+    changes = differ({PROJECT: text.format(1)}, {PROJECT: text.format(2)})
+    assert [change.name for change in changes if change.head.requirement.is_optional] == ["b", "c"]
+    assert listed(changes) == [
         "a 1 → 2",
         "b >=1 → >=2",
         "c 1 → 2",
@@ -175,6 +177,7 @@ def test_uvs_lock_for_this_platform(differ):
         ("tool @ git+https://h.example/tool@abc2#subdirectory=py", ()),
         ("torch==2.2+cpu", ("--index-url=https://own.example/cpu",)),
     ]
+    assert [pin.name for pin in pins if pin.is_optional] == ["tool"]
     undecided = differ(before, after)[-1].head
     assert (undecided.label, undecided.requirement) == ("2.2+cpu or 2.2+cu128", None)
 

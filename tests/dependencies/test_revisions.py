@@ -2,11 +2,13 @@
 
 import pytest
 from support.project import result
+from support.stored import night, store_at
 from support.wheels import ONE_ROUND, Environment, training
 
 from trainpace import TrainpaceError, compare_revisions
 from trainpace.history import search
 from trainpace.history.bisect import bisect, bisect_package
+from trainpace.history.check import check
 from trainpace.report.comparison import headline
 from trainpace.report.history import bisect_page
 
@@ -56,6 +58,16 @@ def test_a_setup_that_does_not_install_them_changes_nothing(project, environment
     assert ran(changed(project, lock(pace="1.0") | with_setup, lock(pace="1.5"))) == ["1.0", "1.5"]
 
 
+@pytest.mark.parametrize("environment", ["pip"], indirect=True)
+def test_what_setup_has_installed_gets_no_layer(project, environment, index):
+    setup = 'setup = "uv pip install --no-deps -r requirements.txt"'
+    before, after = (pins(index.wheels["pace", version].as_uri()) for version in ("1.1", "1.5"))
+    report = changed(project, before | {"trainpace.toml": f"{setup}\n{SUITE}"}, after)
+    assert ran(report) == ["1.1", "1.5"]
+    assert "dependencies" not in [each.metric for each in report.results]
+    assert not list(project.folder.rglob("layer"))
+
+
 def test_environments_that_were_built_for_each_side_are_left_alone(project, environment, index):
     other = Environment(project.folder.parent / "other", [index.wheels["pace", "1.2"]])
     given = {"base_env": environment.folder, "head_env": other.folder}
@@ -69,7 +81,7 @@ def test_a_wider_range_gets_what_a_fresh_install_would(project, environment):
 
 def test_ranges_that_come_to_the_same_say_so(project, environment):
     report = changed(project, pins("pace>=0.9"), pins("pace>=1"))
-    assert headline(report).endswith("but both sides ran pace 1.0, which both allow")
+    assert headline(report).endswith("but both sides ran pace 1.0, though their pins differ")
 
 
 @pytest.mark.parametrize(
@@ -91,12 +103,30 @@ def test_what_was_not_measured_is_never_unchanged(project, environment, before, 
     assert "--base-env and --head-env" in result(report, "dependencies").cause
 
 
-def test_a_pin_that_the_job_does_not_import_spoils_nothing(project, environment):
+def test_a_list_for_development_brings_nothing_new_and_spoils_nothing(project, environment):
     docs = "requirements-docs.txt"
-    before, after = {docs: "docs-tool==1.0"}, {docs: "docs-tool==7"}
+    before, after = {docs: "docs-tool==1.0"}, {docs: "docs-tool==2.0"}
     report = changed(project, before | pins("pace==1.0"), after | pins("pace==1.1"), budget=30)
-    assert (ran(report), report.verdict) == (["1.0", "1.1"], "unchanged")
-    assert "a does not import docs-tool 1.0 → 7" in report.notes
+    assert (ran(report), headline(report)) == (["1.0", "1.1"], "= unchanged: 1 case unchanged")
+    assert "a does not import docs-tool 1.0 → 2.0" in report.notes
+    assert not list(project.folder.rglob("docs_tool"))
+
+
+def test_one_pin_that_does_not_install_leaves_the_others_measured(project, environment):
+    report = changed(project, pins("pace==1.0"), pins("pace==1.1\nabsent==1"))
+    assert ran(report) == ["1.0", "1.1"]
+    assert "but absent none → 1 did not install" in headline(report)
+
+
+def test_confirming_clears_no_suspect_whose_pins_were_not_measured(project, environment):
+    good = project.commit(PROJECT | pins("pace==1.0") | {".gitignore": ".trainpace"})
+    commits = [good] * 6 + [project.commit(pins("pace==7"))]
+    times = [0.1, 0.1001] * 3 + [0.2]
+    nights = (night(n + 1, step_time=times[n], at={"commit": commits[n]}) for n in range(7))
+    store_at(project / ".trainpace", nights)
+    report = check(project.options(machine="lab", schedule="launches"), confirm=True)
+    assert report.verdict == "regression"
+    assert "but without pace 1.0 → 7" in result(report).warnings[-1]
 
 
 def test_the_pins_of_another_folder_are_not_the_jobs(project, environment):
@@ -219,4 +249,4 @@ def test_no_package_is_blamed_for_the_commits_own_code(project, locked):
     slower = {"train.py": training(*OLD).replace('"step_time",', '"step_time", 0.1 +')}
     found = upgraded(project, slower, pace="1.1")
     assert found.packages == ()
-    assert "its code is as bad with the old releases" in found.notes[-1]
+    assert "it is as bad with the old releases" in found.notes[-1]

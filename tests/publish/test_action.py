@@ -39,7 +39,7 @@ def actionlint(project):
 
 def test_the_examples_pass_actionlint_and_a_wrong_input_would_not(actionlint):
     workflows = {file.name: file.read_text() for file in EXAMPLES}
-    assert len(workflows) == 4
+    assert len(workflows) == 5
     assert actionlint(workflows) == (0, "")
     code, said = actionlint({"wrong.yml": workflows["nightly.yml"].replace("arguments:", "args:")})
     assert (code, 'input "args" is not defined' in said) == (1, True)

@@ -108,8 +108,9 @@ def test_a_saved_report_loses_nothing(tmp_path):
 def test_a_report_that_the_first_release_saved_keeps_every_key_and_value():
     file = Path(__file__).with_name("expected") / "saved_by_0.1.0.json"
     old, new = json.loads(file.read_text()), json.loads(text(load_report(file), "json"))
-    for old_result, new_result in zip(old.pop("results"), new.pop("results"), strict=True):
-        assert old_result.items() <= new_result.items()
+    for key in ("results", "sides"):
+        for old_item, new_item in zip(old.pop(key), new.pop(key), strict=True):
+            assert old_item.items() <= new_item.items()
     assert old.pop("machine").items() <= new["machine"].items()
     assert old.items() <= new.items()
 

@@ -53,6 +53,8 @@ def test_the_command_gives_both_commits_and_dates(project):
         "former_machines": [],
         "basis": "log",
         "needs_confirming": False,
+        "packages": [],
+        "same_code": False,
     }
 
 

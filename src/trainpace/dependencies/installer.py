@@ -25,6 +25,7 @@ from trainpace.repo import venv
 from trainpace.repo.files import remove
 
 _SETTING = re.compile(r"(?:PIP|UV)_.*")
+_ABOUT_SOURCES = re.compile(r"index|url|find.links|://|^\s+/", re.IGNORECASE)
 _ERROR = re.compile(r"\s*(?:ERROR:|error:|×)")
 _ADVICE = re.compile(
     r"\s*(?:WARNING|DEPRECATION|\[notice\]|note:|hint:|To fix this"
@@ -59,9 +60,16 @@ class Installer(ABC):
     def releases(self, requirement: Requirement, prereleases: bool = False) -> Iterator[Version]:
         """Those in its range, newest first, without what is yanked or for another Python."""
 
-    @abstractmethod
     def settings(self) -> str:
         """Where it looks for packages, as text that may hold credentials."""
+        texts = (file.read_text(errors="replace") for file in self._files() if file.is_file())
+        lines = [line for text in texts for line in text.splitlines()]
+        lines += map("=".join, sorted(_variables().items()))
+        return "\n".join(filter(_ABOUT_SOURCES.search, lines))
+
+    @abstractmethod
+    def _files(self) -> list[Path]:
+        """That may hold its settings, by its documentation."""
 
     @abstractmethod
     def opened(self, layer: Path) -> contextlib.AbstractContextManager[None]:
@@ -117,8 +125,10 @@ class Pip(Installer):
             sorted((v for v in allowed if prereleases or not v.is_prerelease), reverse=True)
         )
 
-    def settings(self) -> str:
-        return self._ask([*self._pip, "config", "list"]).stdout
+    def _files(self) -> list[Path]:
+        folders = [folder / "pip" for folder in _config_folders()]
+        folders += [Path("/etc"), Path.home() / ".pip", Path(self._python.prefix)]
+        return [*(f / "pip.conf" for f in folders), Path(os.environ.get("PIP_CONFIG_FILE", ""))]
 
     @contextlib.contextmanager
     def opened(self, layer: Path) -> Iterator[None]:
@@ -181,15 +191,11 @@ class Uv(Installer):
             yield (version := Version(chosen[1]))
             below = SpecifierSet(f"<={version.public},!={version.public}")
 
-    def settings(self) -> str:
-        home = Path(os.environ.get("XDG_CONFIG_HOME") or "~/.config").expanduser()
-        folders = [self._site.folder, *self._site.folder.parents, home / "uv", Path("/etc/uv")]
+    def _files(self) -> list[Path]:
+        folders = [self._site.folder, *self._site.folder.parents, Path("/etc/uv")]
+        folders += (folder / "uv" for folder in _config_folders())
         files = [folder / name for folder in folders for name in ("uv.toml", "pyproject.toml")]
-        files += map(Path, filter(None, [os.environ.get("UV_CONFIG_FILE")]))
-        texts = (file.read_text(errors="replace") for file in files if file.is_file())
-        lines = (line for text in texts for line in text.splitlines())
-        about_indexes = [line for line in lines if re.search(r"index|url|find-links", line)]
-        return "\n".join([*about_indexes, *map("='".join, _variables().items())])
+        return [*files, Path(os.environ.get("UV_CONFIG_FILE", ""))]
 
     @contextlib.contextmanager
     def opened(self, layer: Path) -> Iterator[None]:
@@ -223,12 +229,13 @@ class Uv(Installer):
 def installer_for(
     python: venv.Interpreter, installed: Installed, folder: Path, scratch: Path
 ) -> Installer:
-    """The one that the user installs with, so that their settings for it apply."""
-    by_uv = any(
-        (package.read_text("INSTALLER") or "").strip() == "uv"
-        for package in installed.distributions.values()
-    )
-    if shutil.which("uv") and (by_uv or not python.has_pip):
+    """The one that the user's variables name an index for, or else their usual one."""
+    named = {name.partition("_")[0] for name in _variables() if _ABOUT_SOURCES.search(name)}
+    marks = [
+        (each.read_text("INSTALLER") or "").strip() for each in installed.distributions.values()
+    ]
+    is_uvs = not python.has_pip or marks.count("uv") > marks.count("pip")
+    if shutil.which("uv") and (named == {"UV"} or (is_uvs and named != {"PIP"})):
         return Uv(python, installed, folder)
     return Pip(python, installed, folder, scratch)
 
@@ -247,6 +254,12 @@ def why_not_for_pins() -> str:
         f"gets no pins, as {withheld} holds a token that is kept from code under test "
         f"(to allow it, name that variable in {PASS_ENV})"
     )
+
+
+def _config_folders() -> list[Path]:
+    home = Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config")
+    shared = (os.environ.get("XDG_CONFIG_DIRS") or "/etc/xdg").split(os.pathsep)
+    return [home, *map(Path, shared), Path.home() / "Library/Application Support"]
 
 
 def _variables() -> Mapping[str, str]:

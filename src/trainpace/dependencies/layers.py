@@ -14,7 +14,9 @@ import uuid
 from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
+from importlib.metadata import Distribution
 from pathlib import Path
+from urllib.parse import unquote
 
 from packaging.specifiers import SpecifierSet
 from packaging.version import Version
@@ -63,8 +65,9 @@ class Layers:
         """`folder` is where the user is. `scratch` does not exist yet."""
         self.python, self._cache, self._stack = python, cache, stack
         self.below = Installed(python.search_path, python.markers)
-        self.installer = installer_for(python, self.below, folder, scratch)
-        self._folder = folder
+        self.installer = installer_for(python, self.below, folder, scratch / "pip")
+        self._folder, self._scratch = folder, scratch
+        self._fronts: dict[Path | None, Path] = {}
         self._newest: dict[Requirement, Version | None] = {}
         self._obtained: dict[object, Layer | NotInstalled] = {}
 
@@ -97,7 +100,32 @@ class Layers:
         return [self._newest[requirement] for requirement in requirements]
 
     def has(self, requirement: Requirement) -> bool:
+        """Whether the environment meets it already."""
+        package = self.below.distributions.get(requirement.name)
+        if package and requirement.location and self._was_set_up(package):
+            origin = origin_of(package)
+            revision = origin.get("vcs_info", {}).get("requested_revision")
+            ending = f"@{revision}" if revision else unquote(origin.get("url", "")).split("/")[-1]
+            if ending and unquote(requirement.location).partition("#")[0].endswith(ending):
+                return True
         return requirement.is_met_by(self.below.releases.get(requirement.name))
+
+    def front(self, given: Path | None) -> Path:
+        """An environment of trainpace's making over the Python, whose bootstrap no variable or flag
+        turns off. `given` is the one that would be on PATH."""
+        if given and venv.is_ours(given) and given.samefile(self.python.prefix):
+            return given
+        if given not in self._fronts:
+            folder = self._fronts[given] = self._scratch / f"front{len(self._fronts)}"
+            venv.create(folder, self.python, with_pip=False)
+            if given:
+                venv.link_programs(folder, given)
+        return self._fronts[given]
+
+    def _was_set_up(self, package: Distribution) -> bool:
+        """Whether this revision's own `setup` installed it."""
+        prefix = Path(self.python.prefix).resolve()
+        return venv.is_ours(prefix) and Path(str(package.locate_file(""))).is_relative_to(prefix)
 
     def _obtain(
         self, requirements: Sequence[Requirement], say: Callable[[str], None], without: str
@@ -232,8 +260,9 @@ class Layers:
         elif not location:
             # In a folder of wheels, a version is often built again under the same number.
             places = _FIND_LINKS.findall("\n".join([self._settings, *requirement.index]))
+            places += [word.removeprefix("file://") for place in places for word in place.split()]
             pattern = requirement.name.replace("-", "[-_.]") + "-*"
-            files = (file for place in places for file in (self._folder / place).glob(pattern))
+            files = (file for place in set(places) for file in (self._folder / place).glob(pattern))
             content = fingerprint(f for f in files if _may_be(f, requirement))
         index = [flag for flag in requirement.index if not flag.startswith("--find-links=/")]
         return [str(requirement), requirement.extras, content, *redact(index)]

@@ -31,6 +31,9 @@ _INDEX_OPTIONS = {
     **{name: name for name in ("--index-url", "--extra-index-url", "--find-links")},
     **{name: name for name in ("--no-index", "--trusted-host")},
 }
+_FOR_DEVELOPMENT = re.compile(
+    r"(?<![a-z])(?:dev\w*|docs?|test\w*|lint\w*|ci|optional|extras?|constraints)(?![a-z])", re.I
+)
 _INCLUDES = ("-r", "--requirement", "-c", "--constraint")
 
 
@@ -170,7 +173,8 @@ class Pins:
             return self._of_lock(self._toml(path).get("package", []), folder)
         index: list[str] = []
         lines = list(self._lines(path, index, ()))
-        return [(replace(line, index=tuple(dict.fromkeys(index))), "") for line in lines]
+        options, is_optional = tuple(dict.fromkeys(index)), bool(_FOR_DEVELOPMENT.search(name))
+        return [(replace(line, index=options, is_optional=is_optional), "") for line in lines]
 
     def _combined(self, requirements: Iterable[tuple[Requirement, str]]) -> dict[str, Pin]:
         by_name: dict[str, list[Pin]] = {}
@@ -182,7 +186,8 @@ class Pins:
 
     def _one_of(self, name: str, pins: list[Pin]) -> Pin:
         """Ranges narrow each other. Of several builds, as for CPU and GPU, the installed kind."""
-        pins = list({pin.label: pin for pin in pins}.values())
+        pins.sort(key=lambda pin: bool(pin.requirement and pin.requirement.is_optional))
+        pins = list({pin.label: pin for pin in reversed(pins)}.values())[::-1]
         requirements = [pin.requirement for pin in pins if pin.requirement]
         exact = [requirement for requirement in requirements if requirement.is_exact]
         if len(exact) > 1:
@@ -254,12 +259,14 @@ class Pins:
 
     def _of_project(self, table: Table, folder: str) -> Iterator[tuple[Requirement, str]]:
         project, tool = table.get("project", {}), table.get("tool", {})
-        lists = [project.get("dependencies", []), tool.get("uv", {}).get("dev-dependencies", [])]
+        main = project.get("dependencies", [])
+        lists = [main, tool.get("uv", {}).get("dev-dependencies", [])]
         lists += project.get("optional-dependencies", {}).values()
         lists += table.get("dependency-groups", {}).values()
         sources = {normalised_name(k): v for k, v in tool.get("uv", {}).get("sources", {}).items()}
         for text in (text for texts in lists for text in texts if isinstance(text, str)):
             requirement = Requirement.parse(text, self._tree / folder)
+            requirement = replace(requirement, is_optional=text not in main)
             if requirement.name != normalised_name(project.get("name", "")):
                 yield self._from_source(requirement, sources.get(requirement.name), table, folder)
         poetry = tool.get("poetry", {})
@@ -268,7 +275,11 @@ class Pins:
         for name, value in (item for each in tables for item in each.items()):
             for entry in value if isinstance(value, list) else [value] * (name != "python"):
                 entry = {"version": entry} if isinstance(entry, str) else entry
-                requirement = Requirement(normalised_name(name), marker=entry.get("markers", ""))
+                requirement = Requirement(
+                    normalised_name(name),
+                    marker=entry.get("markers", ""),
+                    is_optional=entry.get("optional") or name not in poetry.get("dependencies", {}),
+                )
                 try:
                     versions = _poetry_range(entry.get("version", "*"))
                 except InvalidSpecifier:
@@ -299,7 +310,8 @@ class Pins:
     def _of_lock(self, packages: list[Table], folder: str) -> Iterator[tuple[Requirement, str]]:
         project = self._toml(posixpath.join(folder, PROJECT_FILE))
         declared = {url.rstrip("/") for url in _declared_indexes(project).values()}
-        for package in _for_this_python(packages, self._markers):
+        main = {each["name"] for each in _for_this_python(packages, self._markers, False)}
+        for package in _for_this_python(packages, self._markers, True):
             name, source = normalised_name(package["name"]), package.get("source", {})
             kind, url = source.get("type"), source.get("url", "")
             if kind == "directory" or source.keys() & {"editable", "virtual", "directory"}:
@@ -315,8 +327,9 @@ class Pins:
                 location = self._place(folder, url or source["path"])
             else:
                 location = ""
+            is_optional = package["name"] not in main
             if location:
-                yield Requirement(name, location=location), ""
+                yield Requirement(name, location=location, is_optional=is_optional), ""
                 continue
             registry, index = source.get("registry", url), ""
             if registry and "://" not in registry:
@@ -324,7 +337,7 @@ class Pins:
             elif kind == "legacy" or registry.rstrip("/") in declared:
                 index = f"--index-url={registry}"  # any other came from the user's own settings
             exact = Requirement.exactly(name, package["version"])
-            yield replace(exact, index=(index,) if index else ()), ""
+            yield replace(exact, index=(index,) if index else (), is_optional=is_optional), ""
 
 
 @functools.lru_cache(16)
@@ -359,34 +372,43 @@ def _poetry_range(text: str) -> SpecifierSet:
     return SpecifierSet(",".join(clauses))
 
 
-def _for_this_python(packages: list[Table], markers: Markers) -> list[Table]:
+def _for_this_python(packages: list[Table], markers: Markers, with_optional: bool) -> list[Table]:
     """A lock serves every platform. Poetry marks a package, and uv the dependencies on it."""
 
     def applies(package: Table) -> bool:
+        is_main = not package.get("optional") and {"main", "default"} & {
+            *package.get("groups", [package.get("category", "main")])
+        }
+        if not (is_main or with_optional):
+            return False
         marked = package.get("markers") or package.get("marker") or ""
         texts = package.get("resolution-markers") or (
             marked.values() if isinstance(marked, dict) else [marked]
         )
         return any(_holds_with_any_extra(text, markers) for text in texts)
 
-    def edges(package: Table) -> list[Table]:
+    def edges(package: Table, with_optional: bool) -> list[Table]:
         groups = [package.get(key, {}) for key in ("optional-dependencies", "dev-dependencies")]
+        # Those of another package are in the lock only where its extra was asked for.
+        groups = groups if with_optional or package["name"] not in members else []
         lists = [package.get("dependencies"), *(each for g in groups for each in g.values())]
         listed = (edge for each in lists if isinstance(each, list) for edge in each)
         return [edge for edge in listed if isinstance(edge, dict)]
 
-    needed_somewhere = {edge["name"] for package in packages for edge in edges(package)}
+    members = {p["name"] for p in packages if p.get("source", {}).keys() & {"editable", "virtual"}}
+    needed_somewhere = {edge["name"] for package in packages for edge in edges(package, True)}
     by_name: dict[str, list[Table]] = {}
     for package in filter(applies, packages):
         by_name.setdefault(package["name"], []).append(package)
-    members = {p["name"] for p in packages if p.get("source", {}).keys() & {"editable", "virtual"}}
     waiting = [name for name in by_name if name in members or name not in needed_somewhere]
     reached: list[Table] = []
     while waiting:
         for package in by_name.pop(waiting.pop(), ()):
             reached.append(package)
             live = (
-                e for e in edges(package) if _holds_with_any_extra(e.get("marker", ""), markers)
+                e
+                for e in edges(package, with_optional)
+                if _holds_with_any_extra(e.get("marker", ""), markers)
             )
             waiting += (edge["name"] for edge in live)
     return reached

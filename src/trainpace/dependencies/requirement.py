@@ -40,6 +40,7 @@ class Requirement:
     marker: str = ""
     index: tuple[str, ...] = ()  # the installer's options, where its file says where to look
     wants_newest: bool = False  # even where the environment has a release that would do
+    is_optional: bool = False  # only an extra, or a list for development, has it
 
     @staticmethod
     def parse(text: str, folder: Path) -> "Requirement":

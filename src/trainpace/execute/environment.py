@@ -39,7 +39,7 @@ _CACHES = {
 _OPTIONAL_CACHES = ("JAX_COMPILATION_CACHE_DIR", "NUMBA_CACHE_DIR")  # in use only where set
 
 # Credentials that the job may have. The caller sets it, since a pull request can edit the suite.
-PASS_ENV = "TRAINPACEPASS_ENV"
+PASS_ENV = "TRAINPACE_PASS_ENV"
 _FORGE_NAME = re.compile(r"(?:^|_)(?:GITHUB|GH|GITLAB|GL|GLAB)_|^(?:CI|ACTIONS|INPUT|TRAINPACE)_")
 _WITHHELD = (
     *("ACTIONS_ID_TOKEN_REQUEST_URL", "CI_JOB_JWT_V1", "CI_JOB_JWT_V2", "CI_REPOSITORY_URL"),

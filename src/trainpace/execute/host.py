@@ -9,6 +9,7 @@ import shlex
 import shutil
 import subprocess
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import filterfalse, pairwise
 from pathlib import Path
 from string import Template
 from typing import Any, NamedTuple
@@ -38,6 +39,8 @@ _CGROUP_FILES = {
     "memory": ("/sys/fs/cgroup/memory", "memory.limit_in_bytes", "total_rss"),
 }
 _BEFORE_PROGRAM = re.compile(r"\w+=.*|env|exec|nice|nohup|time", re.DOTALL)
+# These are Python programs that start another environment's.
+_MANAGER = re.compile(r"(?:.*/)?(?:conda|mamba|poetry|pipenv|pdm|hatch|tox|nox)")
 # The second form is how pip starts a script when the path is long or has a space.
 _PYTHON_SHEBANG = re.compile(rb"""#!(?:/bin/sh\n'''exec' ["']?)?(/[^\n"']*/python[\d.]*)["'\s]""")
 _SLEEPS = b"\nvoluntary_ctxt_switches:"  # in /proc/PID/task/TID/status
@@ -126,8 +129,9 @@ def python_of(command: Command, cwd: Path, env: Mapping[str, str]) -> str | None
     named = [word for word in words if re.fullmatch(r"(.*/)?python[\d.]*", word)]
     if named and (python := program(named[0])):
         return python
-    started = next((word for word in words if not _BEFORE_PROGRAM.fullmatch(word)), None)
-    if started and (script := program(started)):
+    words = [word for word in words if not _BEFORE_PROGRAM.fullmatch(word)]
+    started = [word for before, word in pairwise(["&&", *words]) if before.endswith(("&&", ";"))]
+    for script in filter(None, map(program, filterfalse(_MANAGER.fullmatch, started))):
         with contextlib.suppress(OSError), Path(script).open("rb") as file:
             if shebang := _PYTHON_SHEBANG.match(file.read(1000)):
                 return os.fsdecode(shebang[1])

@@ -30,7 +30,7 @@ from trainpace.model.packages import PackageChange
 from trainpace.model.units import short_commit
 from trainpace.repo.conditions import fingerprint
 from trainpace.repo.git import Repo
-from trainpace.repo.pin_files import is_pin_file
+from trainpace.repo.pin_files import PROJECT_FILE, is_pin_file
 from trainpace.repo.worktree import Snapshot, snapshot_commit
 from trainpace.suite.edits import CaseEdit, as_edited, find_edits
 from trainpace.suite.load import Suite
@@ -167,7 +167,7 @@ def _with_package(
         last = trials.done[-1]
         is_whole = (last.base, last.head) == (steps.names[0], steps.names[-1])
         if is_whole and last.outcome == "good" and last.sure:
-            note = f"it also moves {moved}, but its code is as bad with the old releases"
+            note = f"it also moves {moved}, but it is as bad with the old releases"
         else:
             note = f"it moves {moved}, but no package is named: {found.reason}"
         return replace(answer, notes=(*answer.notes, note)), search
@@ -264,14 +264,14 @@ class _Commits:
         imports; and whether it changed anything else."""
         session, old, new = self._session, self._files(culprit.base), self._files(culprit.head)
         paths = {path for path, _ in old.files.items() ^ new.files.items()}
-        changes = [each for each in culprit.packages if each.name != session.project.package]
+        changes = culprit.packages
         if not (any(map(is_pin_file, paths)) and any(each.is_on_both_sides for each in changes)):
             return None
         base, head = (self._variant(case, commit) for commit in (culprit.base, culprit.head))
-        has_other_changes = not all(map(is_pin_file, paths))
+        has_new_code = any(not is_pin_file(path) or path.endswith(PROJECT_FILE) for path in paths)
         upgrade = self._upgrade(culprit.base, culprit.head)
-        steps = split_upgrade(changes, session, upgrade, base, head, has_other_changes)
-        return steps, has_other_changes
+        steps = split_upgrade(changes, session, upgrade, base, head, has_new_code)
+        return steps, has_new_code or not all(each.is_on_both_sides for each in changes)
 
     def _upgrade(self, base: str, head: str) -> Upgrade:
         """A package that the ends pin differently is pinned for every commit between them."""

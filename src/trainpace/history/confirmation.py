@@ -22,6 +22,7 @@ from trainpace.model.history import Acceptance
 from trainpace.model.machine import Machine
 from trainpace.model.metric import LOSS, SPEED_CHECKS, SPEEDS
 from trainpace.model.options import Options
+from trainpace.model.packages import DEPENDENCIES
 from trainpace.model.units import format_change, short_commit
 
 _NEW_NORMAL = (
@@ -186,6 +187,9 @@ def _weighed(suspect: Result, again: Report, machines: Sequence[str], new_machin
     if measured.verdict in ("inconclusive", "regression") or most > tolerance:
         why = measured.cause or "a larger --budget may settle it"
         return warned(suspect, f"not settled: {summary}; {why}")
+    for result in again.results:
+        if (result.case, result.metric) == (measured.case, DEPENDENCIES):
+            return warned(suspect, f"not settled: {summary}, but without {result.cause}")
     if suspect.standing.machine not in machines:
         return warned(
             suspect,

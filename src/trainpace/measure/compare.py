@@ -156,6 +156,15 @@ class Comparison:
                     found = package_changes(before, after)
                     changes += (change for change in found if both_ran or change.is_on_both_sides)
         asked = self._upgrade.asked
+        if any(
+            v.checkout.environment.root
+            for each in self._passes
+            for t in each.tasks
+            for v in t.variants
+        ):
+            # The code under test may have a new version at every commit.
+            own = {self._session.project.package} - set(asked)
+            changes = [change for change in changes if change.name not in own]
         return sorted(dict.fromkeys(changes), key=lambda change: change.name not in asked)
 
 

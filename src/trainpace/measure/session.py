@@ -63,7 +63,7 @@ class Session:
         python = python_of(command, site.folder, site_environment(site, case.env)) or sys.executable
         if python not in self._layers:
             described = venv.describe(python, self.project.root, self.project.package)
-            scratch = self.scratch / f"installer{len(self._layers)}"
+            scratch = self.scratch / f"python{len(self._layers)}"
             folder = self.options.folder
             self._layers[python] = Layers(described, self.cache, self.stack, folder, scratch)
         return self._layers[python]

@@ -8,8 +8,7 @@ the job's imports do not bear out is reported as not measured.
 import functools
 import posixpath
 import re
-import uuid
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -27,7 +26,6 @@ from trainpace.model.errors import first_few
 from trainpace.model.options import Activity
 from trainpace.model.packages import DEPENDENCIES, Packages, merged
 from trainpace.model.run import Run
-from trainpace.repo import venv
 from trainpace.repo.worktree import Snapshot
 
 _NO_RECORD = (
@@ -58,6 +56,10 @@ class _Equipped:
     asked: Sequence[str]  # names
     pins: Mapping[str, Pin]
     failure: str = ""  # why not all of its pins were installed
+
+    def lacks(self, name: str) -> bool:
+        """Whether it has no release at all of a package that it pins."""
+        return name in self.pins and name not in self.layer.installed.releases
 
 
 @dataclass(frozen=True)
@@ -100,6 +102,7 @@ class Upgrade:
             and (self._ends or may_differ(base.files, head.files))
         )
         self._pairs: list[_Pair] = []
+        self._pins: dict[object, Pins] = {}  # which the cases of a benchmark share
         # For each side, its variants that have not yet shown that they import none of its asks.
         self._may_import: dict[str, set[Variant]] = {}
         self.notes: list[str] = []
@@ -137,9 +140,7 @@ class Upgrade:
                 for label, side in pair.sides
             }
             if len(working) < 2 or not all(working.values()):
-                failures = (f"the {at} {side.failure}" for at, side in pair.sides if side.failure)
-                self.notes += failures
-                self.notes += _conflicts(pair, dict.fromkeys(working))
+                self.notes += _lacking(pair)
                 continue
             imported = {
                 label: merged(run.packages for run in ok) if ok[0].packages is not None else None
@@ -174,10 +175,12 @@ class Upgrade:
     def _pins_of(self, files: Snapshot | None, variant: Variant) -> Pins:
         assert files
         layers, tree = self._session.layers(variant), variant.checkout.environment.root
-        is_near = functools.partial(_is_near, self._session.project.suite_in_root, variant.case)
-        return Pins(
-            files, tree or files.root, is_near, layers.python.markers, layers.below.releases
-        )
+        key = id(files), tree, layers, variant.case.command
+        if key not in self._pins:
+            is_near = functools.partial(_is_near, self._session.project.suite_in_root, variant.case)
+            markers, releases = layers.python.markers, layers.below.releases
+            self._pins[key] = Pins(files, tree or files.root, is_near, markers, releases)
+        return self._pins[key]
 
     def _differing_pins(
         self, base: Variant | None, head: Variant
@@ -227,8 +230,11 @@ class Upgrade:
         pins = {name: pin for name, pin in pins.items() if name not in names}
         failure = why_not_for_pins() if pins else ""
         pinned = [pin.requirement for pin in pins.values() if pin.requirement and not failure]
-        # One that the environment lacks may be for the docs or another platform, and stop the rest.
+        # An extra that nobody installed, or a rival's environment, is not to get a new PyTorch.
         present = [each for each in pinned if each.name in layers.below.releases]
+        needed = [each for each in pinned if each in present or not each.is_optional]
+        pinned = present if variant.case.venv else needed
+        # One that the environment lacks may be for another platform, and must not stop the rest.
         for attempt in filter(None, (pinned, present if present != pinned else [])):
             try:
                 layer = self._obtain(variant, layers, [*asked, *attempt])
@@ -255,19 +261,12 @@ class Upgrade:
         return layers.obtain(wanted, say, self._session.project.package if in_tree else "")
 
     def _lay(self, variant: Variant, layers: Layers, layer: Layer) -> None:
-        """Both sides start a Python of trainpace's making, which no variable or flag keeps from
-        the layer. A node has an environment of its own, which gets the layer as it is."""
-        site, python = variant.checkout.environment, layers.python
-        is_ours = site.venv and venv.is_ours(site.venv) and site.venv.samefile(python.prefix)
+        """A node has an environment of its own, which gets the layer as it is."""
+        site = replace(variant.checkout.environment, layer=layer.folder)
         if self._session.options.on == "local":
-            site = replace(site, below_layer=layers.below.package_folders(python.sites))
-            if not is_ours:
-                folder = self._session.scratch / uuid.uuid4().hex[:6]
-                venv.create(folder, python, with_pip=False)
-                if site.venv:
-                    venv.link_programs(folder, site.venv)
-                site = replace(site, venv=folder)
-        variant.checkout = replace(variant.checkout, environment=replace(site, layer=layer.folder))
+            below = layers.below.package_folders(layers.python.sites)
+            site = replace(site, venv=layers.front(site.venv), below_layer=below)
+        variant.checkout = replace(variant.checkout, environment=site)
 
     def _check(self, side: _Equipped, run: Run) -> None:
         """At once, so that no time is spent on a comparison of the wrong things."""
@@ -333,13 +332,18 @@ def _findings(pair: _Pair, imported: Mapping[str, Packages | None]) -> _Findings
     asked = dict.fromkeys(name for _, side in pair.sides for name in side.asked)
     used = {*before, *after}
     findings.unused += (name for name in asked if name not in used)
-    for change in (change for change in difference.changes if change.name not in asked):
-        if change.name not in used:
+    for change in difference.changes:
+        if change.name in used:
+            if reason := _why_unmeasured(change, pair, before, after):
+                findings.unmeasured.setdefault(reason, []).append(str(change))
+            elif change.name not in asked and before.get(change.name) == after.get(change.name):
+                release = f"{change.name} {before[change.name]}"
+                findings.caveats.append(f"both sides ran {release}, though their pins differ")
+        elif any(side.failure and side.lacks(change.name) for _, side in pair.sides):
+            # The job may import it wherever it is installed.
+            findings.caveats.append(f"{change} did not install, and the job ran without it")
+        else:
             findings.unused.append(str(change))
-        elif reason := _why_unmeasured(change, pair, before, after):
-            findings.unmeasured.setdefault(reason, []).append(str(change))
-        elif (release := before.get(change.name)) == after.get(change.name):
-            findings.caveats.append(f"both sides ran {change.name} {release}, which both allow")
     for name in asked:
         is_one_sided = sum(name in side.asked for _, side in pair.sides) == 1
         if is_one_sided and name in before and before == after:
@@ -364,7 +368,8 @@ def _why_unmeasured(change: PinChange, pair: _Pair, before: Packages, after: Pac
         if not (is_ours or pin.requirement.is_met_by(release)):
             instead = f"the {label} imported {name} {release} from another place"
             return f"the {label} {side.failure}" if side.failure else instead
-    if not (change.base and change.head) and before.get(name) == after.get(name):
+    is_settled = (change.base and change.head) or any(name in side.asked for _, side in pair.sides)
+    if not is_settled and before.get(name) == after.get(name):
         label = "head" if change.base else "base"
         return f"the {label} does not ask for it, but imported the environment's copy"
     return ""
@@ -382,12 +387,23 @@ def _with_findings(result: Result, findings: _Findings) -> Result:
     )
 
 
+def _lacking(pair: _Pair) -> Iterator[str]:
+    """What may be why a side did not run."""
+    for label, side in pair.sides:
+        if side.failure:
+            yield f"the {label} {side.failure}"
+        elif names := list(filter(side.lacks, side.pins)):
+            yield (
+                f"the {label} did not get {first_few(names)}, which is optional and not in the "
+                f"environment; --{label}-with installs it"
+            )
+
+
 def _conflicts(pair: _Pair, imported: Mapping[str, Packages | None]) -> Iterator[str]:
     """An installer lets a package break the requirements of those that it was not asked about."""
     for label, side in pair.sides:
         installed = side.layer.installed
-        users: Iterable[str] = imported[label] or ()
-        for user in users if side.layer.folder else ():
+        for user in (imported[label] or ()) if side.layer.folder else ():
             for needed in installed.requirements_of(user):
                 release = installed.releases.get(needed.name)
                 if needed.name in side.layer.own and not needed.is_met_by(release):

@@ -203,7 +203,8 @@ def _add_layer(layer: str, over: list[str]) -> None:
     """Before the folders that it lies `over`. A Python of another environment does not get it."""
     import site
 
-    packages = os.path.join(layer, "lib", "python{}.{}".format(*sys.version_info), "site-packages")
+    python = "python{}.{}".format(*sys.version_info) + "t" * ("t" in sys.abiflags)
+    packages = os.path.join(layer, "lib", python, "site-packages")
     places = [
         place
         for place, entry in enumerate(sys.path)
