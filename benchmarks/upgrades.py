@@ -30,9 +30,9 @@ REGRESSIONS = Path(__file__).parent / "real/regressions"
 # A few releases on each side of the two that the report names.
 RANGES = {
     "column_read.py": ("4.1.0", "4.4.2"),
-    "keras_fit.py": ("3.0.0", "3.0.5"),
+    "keras_fit.py": ("3.0.0", "3.0.4"),  # 3.0.5 has the fix
     "llama_mask.py": ("4.36.2", "4.38.2"),
-    "lora.py": ("0.10.0", "0.13.0"),
+    "lora.py": ("0.11.0", "0.12.0"),
 }
 REPEATS = 5
 

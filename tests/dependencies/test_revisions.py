@@ -75,6 +75,15 @@ def test_environments_that_were_built_for_each_side_are_left_alone(project, envi
     assert (ran(report), report.verdict) == (["1.0", "1.2"], "unchanged")
 
 
+def test_a_layer_never_brings_a_copy_of_the_code_under_test(project, environment, monkeypatch):
+    own = {"pyproject.toml": '[project]\nname = "core"', "src/core/__init__.py": "SECONDS = 0"}
+    monkeypatch.setenv("PYTHONPATH", str(project / "src"))
+    script = {"train.py": training("pace", "core", "plugin")}
+    report = changed(project, own | script | pins("plugin==1.0"), pins("plugin==2.0"))
+    assert (ran(report, "plugin"), ran(report, "core")) == (["1.0", "2.0"], [None, None])
+    assert not list((project / ".trainpace").rglob("core*"))
+
+
 def test_a_wider_range_gets_what_a_fresh_install_would(project, environment):
     assert ran(changed(project, pins("pace<1.3"), pins("pace<2"))) == ["1.2", "1.6"]
 
@@ -112,10 +121,16 @@ def test_a_list_for_development_brings_nothing_new_and_spoils_nothing(project, e
     assert not list(project.folder.rglob("docs_tool"))
 
 
+def test_where_the_head_cannot_have_its_pin_the_base_goes_without_too(project, environment, index):
+    environment.install(index.wheels["pace", "1.5"])
+    report = changed(project, pins("pace==1.0"), pins("pace==7"))
+    assert ran(report) == ["1.5", "1.5"]
+
+
 def test_one_pin_that_does_not_install_leaves_the_others_measured(project, environment):
     report = changed(project, pins("pace==1.0"), pins("pace==1.1\nabsent==1"))
     assert ran(report) == ["1.0", "1.1"]
-    assert "but absent none → 1 did not install" in headline(report)
+    assert "but absent none → 1 was not installed" in headline(report)
 
 
 def test_confirming_clears_no_suspect_whose_pins_were_not_measured(project, environment):

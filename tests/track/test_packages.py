@@ -43,6 +43,12 @@ def test_it_says_when_only_the_packages_changed(project, files):
     assert found.rows[0].same_code
 
 
+def test_of_several_upgrades_none_is_picked_out(project):
+    text = history(project, {}, old=OLD | {"numpy": "1"})[2][0]
+    assert "bisect --package" not in text
+    assert "--base-with=datasets==4.3.0 --base-with=numpy==1 --head-with=datasets==4.4.0" in text
+
+
 def test_with_new_code_the_packages_are_named_but_not_blamed(project):
     _, found, texts = history(project, {"train.py": "2"})
     assert all("datasets 4.3.0 to 4.4.0" in text for text in texts)

@@ -251,7 +251,7 @@ def why_not_for_pins() -> str:
     if withheld is None:
         return ""
     return (
-        f"gets no pins, as {withheld} holds a token that is kept from code under test "
+        f"no pin was installed, as {withheld} holds a token that is kept from code under test "
         f"(to allow it, name that variable in {PASS_ENV})"
     )
 

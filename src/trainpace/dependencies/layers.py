@@ -160,10 +160,12 @@ class Layers:
         """An installer leaves a release alone that is in range, so the range must exclude it."""
         if not (newest and self.has(requirement)):
             return requirement
-        present = Version(version_of(self.below.releases[requirement.name]))
-        if Version(present.public) >= Version(newest.public):
-            return requirement
-        return replace(requirement, versions=requirement.versions & SpecifierSet(f"!={present}"))
+        present = self.below.releases[requirement.name]
+        older = SpecifierSet(f"<={newest.public},!={newest.public}")
+        if Requirement(requirement.name, older).is_met_by(present):
+            other = SpecifierSet(f"!={version_of(present)}")
+            return replace(requirement, versions=requirement.versions & other)
+        return requirement
 
     def _made(self, key: str, requirements: Sequence[Requirement], without: str) -> Path:
         entry = self._cache.name_build(key)
@@ -180,10 +182,8 @@ class Layers:
         return entry
 
     def _read(self, entry: Path) -> Layer:
-        names, site = (
-            json.loads((entry / RECORD).read_text())["names"],
-            venv.site_folder(entry / "layer"),
-        )
+        names = json.loads((entry / RECORD).read_text())["names"]
+        site = venv.site_folder(entry / "layer")
         own = Installed([str(site)], self.python.markers).releases
         return Layer(entry / "layer", self.below.under(site), tuple(names), own)
 

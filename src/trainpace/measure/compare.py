@@ -155,7 +155,7 @@ class Comparison:
                 if before is not None and after is not None:
                     found = package_changes(before, after)
                     changes += (change for change in found if both_ran or change.is_on_both_sides)
-        asked = self._upgrade.asked
+        asked = self._upgrade.names
         if any(
             v.checkout.environment.root
             for each in self._passes

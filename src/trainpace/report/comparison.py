@@ -3,6 +3,7 @@
 The terminal, Markdown, HTML, the dashboard and the comments of `publish` all use these words.
 """
 
+import re
 import shlex
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
@@ -10,7 +11,7 @@ from dataclasses import replace
 
 from trainpace.model.comparison import WORST_FIRST, LimitCheck, Report, Result, Verdict
 from trainpace.model.metric import MEMORY_GROWTH, Clock
-from trainpace.model.packages import DEPENDENCIES, PackageChange
+from trainpace.model.packages import DEPENDENCIES, PackageChange, normalised_name
 from trainpace.model.units import (
     format_budget,
     format_change,
@@ -54,6 +55,7 @@ _INFO_CAPTION = "Rows marked info have no say in the verdict."
 _RARE_EVENTS = ("host_syncs", "collectives", "compiles")
 _MAX_NAME = 60  # characters of a case's or a metric's name in a headline
 _MAX_CAUSE = 100  # characters of a cause in a headline
+_MAX_UPGRADES = 8  # in a command that is offered
 _MAX_FINDINGS = 4  # lines of bad news under the headline
 _MAX_QUIET_CASES = 30  # cases of `check` with nothing to say; past that they are only counted
 # The ends that an axis of changes can have. Few, so that two reports tend to share one.
@@ -345,8 +347,8 @@ def log_steps(log: str | None, tail: Sequence[str]) -> list[NextStep]:
 def commit_step(result: Result, *flags: str) -> NextStep | None:
     """How to find, or else to see, the commit behind a regression in the history."""
     history = result.standing
-    if history.same_code and (steps := release_steps(history.packages, result, shlex.join(flags))):
-        return steps[0]
+    if history.same_code and (step := _packages_step(result, flags)):
+        return step
     if history.culprit:
         culprit = short_commit(history.culprit)
         words = ("compare", f"{culprit}^", culprit, "-k", result.case, *flags)
@@ -356,13 +358,35 @@ def commit_step(result: Result, *flags: str) -> NextStep | None:
     return None
 
 
+def _packages_step(result: Result, flags: Sequence[str]) -> NextStep | None:
+    """For a step in a history that came with other packages and the same code."""
+    history = result.standing
+    if steps := release_steps(history.packages, result, shlex.join(flags)):
+        return steps[0]
+    old = [f"--base-with={c.name}=={c.base}" for c in history.packages if c.is_upgrade]
+    new = [f"--head-with={c.name}=={c.head}" for c in history.packages if c.is_upgrade]
+    if not (history.first_bad and 0 < len(old) <= _MAX_UPGRADES):
+        return None
+    words = ("compare", short_commit(history.first_bad), "-k", result.case, *old, *new, *flags)
+    return NextStep("To measure those upgrades, and see their cause:", command(*words))
+
+
 def release_steps(
     packages: Sequence[PackageChange], result: Result, command_line: str
 ) -> list[NextStep]:
-    """How to find the release behind a result, for the first package that was upgraded."""
-    upgraded = next((change for change in packages if change.is_upgrade), None)
-    if upgraded is None:
+    """How to find the release behind a result, if one upgrade stands out among the packages: it
+    holds the first cause, or was asked for, or is the only one."""
+    upgrades = [change for change in packages if change.is_upgrade]
+    holding = [cause.package.partition(" ")[0] for cause in result.why if cause.package][:1]
+    asked = [
+        re.split(r"[^\w.-]", text)[0] for text in re.findall(r"-with[= ]'?(\S+)", command_line)
+    ]
+    for names in (holding, list(map(normalised_name, asked)), [each.name for each in upgrades]):
+        if len(chosen := [change for change in upgrades if change.name in names]) == 1:
+            break
+    else:
         return []
+    (upgraded,) = chosen
     flags = _flags_of(command_line, "--command", "--head-env")
     if sum(flag.startswith("--command") for flag in flags) > 1:
         return []
@@ -388,9 +412,7 @@ def _regression_steps(report: Report, result: Result, label: str) -> Iterator[Ne
             step = replace(step, text="To find the commit, unless uncommitted changes did it:")
         yield step
     if _is_past_tolerance(result):
-        holding = {cause.package.partition(" ")[0] for cause in result.why}
-        packages = sorted(report.packages, key=lambda change: change.name not in holding)
-        yield from release_steps(packages, result, report.command)
+        yield from release_steps(report.packages, result, report.command)
     if label:
         yield NextStep("If the regression is intended, a maintainer can add the label:", label)
     else:
