@@ -41,6 +41,7 @@ def listed(changes):
         "# generated \\\nmy.lib==2.0 \\\n    --hash=sha256:ab \\\n    --hash=sha256:cd\nsix==1",
         "six==1\nmy-lib==2.0 ; sys_platform == 'linux'\nmy-lib==3 ; sys_platform == 'win32'",
         "--require-hashes\n-e .\n./inner[extra]\nmy-lib>=1\nmy-lib==2.0\nsix==1",
+        "my-lib==2.0 \\\r --hash=sha256:ab\rsix==1",
         "my-lib==2.0 # é\nsix==1".encode("utf-16"),
         "my-lib==2.0\nsix==1".encode("utf-8-sig"),
         "my-lib==2.0 # é\nsix==1".encode("cp1252"),

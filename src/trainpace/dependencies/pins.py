@@ -219,11 +219,7 @@ class Pins:
 
     def _text(self, path: str) -> str:
         data = self.files.read(path)
-        return (
-            data.decode()
-            if data.isascii() and b"\0" not in data
-            else data.decode(encoding_of(data))
-        )
+        return "\n".join(data.decode(encoding_of(data)).splitlines())
 
     def _toml(self, path: str) -> Table:
         return _parsed_toml(self._text(path)) if path in self.files.files else {}
@@ -240,7 +236,7 @@ class Pins:
     def _lines(self, path: str, index: list[str], outer: Sequence[str]) -> Iterator[Requirement]:
         """The options that say where to look are added to `index`."""
         folder = posixpath.dirname(path)
-        for line in re.sub(r"(?m)^([^#\n]*)\\\r?\n", r"\1 ", self._text(path)).splitlines():
+        for line in re.sub(r"(?m)^([^#\n]*)\\\n", r"\1 ", self._text(path)).splitlines():
             line = re.sub(r"(?:^|\s)#.*", "", line).replace("\t", " ").strip()
             line = re.sub(r"\$\{([A-Z\d_]+)\}", lambda name: os.environ.get(name[1], name[0]), line)
             option = _OPTION.fullmatch(line)

@@ -176,9 +176,10 @@ def measuring_facts(
     facts = []
     if machine:
         driver = [f"driver {machine.driver}"] if machine.driver else []
-        versions = dict.fromkeys(
-            f"{name} {version}" for side in sides for name, version in side.software.items()
-        )
+        by_name: dict[str, dict[str, None]] = {}
+        for name, version in (item for side in sides for item in side.software.items()):
+            by_name.setdefault(name, {})[version] = None
+        versions = (f"{name} {' and '.join(each)}" for name, each in by_name.items())
         facts.append(("machine", ", ".join([machine.name, *driver, *versions])))
     if seconds is not None:
         facts.append(("measured", format_duration(seconds)))
