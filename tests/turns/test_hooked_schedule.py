@@ -115,8 +115,9 @@ def test_a_wait_for_the_jobs_own_work_is_told_from_a_sleep(waited, processor, is
     assert waited_for_own_work([Turn(0, 50, 2.0, 1.0, waited, True)], processor) == is_own
 
 
-def compare(head, case=CASE, length=2000, crashes_at=None, first=None, **options):
-    """`head` gives the head's time for an array of steps, as a multiple of the base's."""
+def compare(head, case=CASE, length=2000, crashes_at=None, first=None, shared=None, **options):
+    """`head` gives the head's time for an array of steps, as a multiple of the base's. With
+    `shared`, the sides share a CPU, where that is the multiple."""
     noise = np.random.default_rng(1)
 
     def alone(job, now):
@@ -130,7 +131,8 @@ def compare(head, case=CASE, length=2000, crashes_at=None, first=None, **options
             return TurnRound(9, trouble="head failed under turns (bad batch)")
         steps, runs = np.arange(1, last + 1), []
         for job in jobs:
-            times = STEP * noise.normal(1, 0.03, last) * (head(steps) if job.side == "head" else 1)
+            factor = shared if plan.shares_cpu else head(steps)
+            times = STEP * noise.normal(1, 0.03, last) * (factor if job.side == "head" else 1)
             stop = None if last == length else "steps" if last == plan.last_step else "steady"
             run = run_in_turns(job.side, times)
             runs.append(replace(run, hooked=True, stop=stop, seconds=float(times.sum())))
@@ -139,6 +141,7 @@ def compare(head, case=CASE, length=2000, crashes_at=None, first=None, **options
     def opens(jobs, request):
         pilots = [opening(job.case) for job in jobs]
         plan = plan_from_openings(pilots, request)
+        plan = replace(plan, shares_cpu=True) if shared else plan
         openings = tuple((pilot.run, pilot.traits) for pilot in pilots)
         return first or replace(turns(jobs, plan), plan=plan, openings=openings)
 
@@ -151,6 +154,34 @@ def test_a_large_slowdown_takes_two_rounds_and_no_ordinary_launch():
     report, executor = compare(lambda steps: 1.25)
     assert (report.verdict, result(report).rounds, executor.jobs) == ("regression", 2, [])
     assert [(plan.last_step, plan.seconds) for plan in executor.plans] == [(250, None)]
+
+
+@pytest.mark.parametrize(
+    ("shared", "alone", "verdict", "measured", "checks"),
+    [
+        (0.96, 1.03, "regression", 1.03, None),
+        (1.04, 0.97, "improvement", 0.97, None),
+        (0.985, 1.03, "regression", 1.03, None),
+        (1.04, 1.05, "regression", 1.04, 2),
+        (1.25, 1.25, "regression", 1.25, 0),
+        (1.0, 1.0, "unchanged", 1.0, 0),
+    ],
+)
+def test_a_small_change_on_a_shared_cpu_must_show_without_it_too(
+    shared, alone, verdict, measured, checks
+):
+    report, executor = compare(lambda steps: alone, length=200, shared=shared)
+    assert report.verdict == verdict
+    assert result(report).change == pytest.approx(measured - 1, abs=0.005)
+    assert checks in (None, sum(not plan.shares_cpu for plan in executor.plans))
+
+
+def test_such_a_change_is_undecided_if_the_budget_holds_no_check():
+    four_rounds = 4 * 200 * 2 * STEP
+    report, _ = compare(
+        lambda steps: 1.04, replace(CASE, steps=200), shared=1.04, budget=four_rounds
+    )
+    assert (report.verdict, "shared a CPU" in result(report).cause) == ("inconclusive", True)
 
 
 def test_a_script_that_was_cut_short_runs_on_in_turns_before_it_passes():

@@ -81,6 +81,12 @@ class CaseComparison(Task):
     def run_round(self, executor: Executor, request: RoundRequest, recorder: Recorder) -> Round:
         if request.run_on_seconds is not None:
             return self._run_on(executor, request, recorder)
+        if self.base and self.must_check_sharing:
+            request.announce("checking on separate turns")
+            current = OpenRound(self, request, recorder)
+            jobs = {variant: variant.job(request.seed) for variant in self._order("turns")}
+            worsenings = self._decided_speeds()
+            return self.interleaving.check_sharing(executor, jobs, self.base, worsenings, current)
         if self._turns_are_next():
             current = OpenRound(self, request, recorder)
             jobs = {variant: variant.job(request.seed) for variant in self._order("turns")}
@@ -141,6 +147,20 @@ class CaseComparison(Task):
         if self._steady_at is None or self.later is not None:
             return False
         return self.base in self._working() and bool(self._passing_heads())
+
+    @property
+    def must_check_sharing(self) -> bool:
+        """A speed was decided on a shared CPU, by a change that sharing may have made."""
+        return self.interleaving.doubts(self._decided_speeds())
+
+    def _decided_speeds(self) -> dict[Variant, float]:
+        """The worsening of each head whose turns have shown one, or a gain."""
+        return {
+            head: item.result.worsening
+            for head in self._working_heads()
+            for item in self.assessments.get(head, [])
+            if item.result.speed and item.result.schedule == "turns" and not item.undecided
+        }
 
     @property
     def measure_to(self) -> int | None:

@@ -1,6 +1,6 @@
 """Rounds in turns: whether a case can have them, and the check that pausing did not bias them."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from trainpace.execute.job import Executor, Job
@@ -20,6 +20,7 @@ from trainpace.stats import interleaving
 from trainpace.stats.gates import SAME_WORK
 from trainpace.stats.interleaving import PilotRun
 from trainpace.stats.summary import throughput_of
+from trainpace.stats.turn_times import has_same_sign, sharing_could_explain
 
 
 class Interleaving:
@@ -42,6 +43,7 @@ class Interleaving:
         self._scales: dict[Variant, StepScale] = {}
         self._paused: dict[Variant, list[StepBreakdown]] = {}  # under the present plan
         self._unpaused: dict[Variant, tuple[StepBreakdown, ...]] = {}  # empty after trouble
+        self._unshared: dict[Variant, list[float]] = {}  # a head's changes with no CPU shared
 
     def open(
         self,
@@ -101,6 +103,43 @@ class Interleaving:
         self.plan = turns.plan or self.plan
         return self._checked(executor, list(jobs), turns, request, current)
 
+    def doubts(self, worsenings: Mapping[Variant, float]) -> bool:
+        """Whether a head's change was measured on a shared CPU, and has yet to show without."""
+        return None in self._signs(worsenings)
+
+    def check_sharing(
+        self,
+        executor: Executor,
+        jobs: dict[Variant, Job],
+        base: Variant,
+        worsenings: Mapping[Variant, float],
+        current: OpenRound,
+    ) -> Round:
+        """A round on separate turns, which is no sample. If such rounds show a change the other
+        way, the shared ones are discarded, and no later round shares."""
+        assert self.plan
+        plan = replace(_unshared(self._plan_for(list(jobs))), samples_memory=False)
+        turns = executor.take_turns(list(jobs.values()), plan)
+        times = {v: run.value(STEP_TIME) for v, run in zip(jobs, turns.runs, strict=False)}
+        for head in worsenings:
+            before, after = times.get(base), times.get(head)
+            self._unshared.setdefault(head, []).append(after - before if before and after else 0.0)
+        round = self._set_aside(list(jobs), turns, current)
+        if turns.trouble:
+            self.give_up(turns.trouble)
+        elif False in self._signs(worsenings):
+            self._adopt(_unshared(self.plan))
+        else:
+            return replace(round, discards=None)
+        return round
+
+    def _signs(self, worsenings: Mapping[Variant, float]) -> list[bool | None]:
+        return [
+            has_same_sign(worsening, self._unshared.get(head, ()))
+            for head, worsening in worsenings.items()
+            if self.plan and self.plan.shares_cpu and sharing_could_explain(worsening)
+        ]
+
     def run_on(self, executor: Executor, jobs: dict[Variant, Job], seconds: float) -> TurnRound:
         """Turns by hooks that go on past the plan's last step, for about that long in all."""
         starts = (self._pilots[variant].run.value(STARTUP_TIME) or 0.0 for variant in jobs)
@@ -116,14 +155,12 @@ class Interleaving:
         """Turns by hooks of jobs that are profiled. On a shared CPU each would sample the other's
         slices too."""
         plan = replace(
-            self._plan_for(list(jobs)),
+            _unshared(self._plan_for(list(jobs))),
             first_step=first_step,
             last_step=last_step,
             seconds=None,
             samples_memory=False,
-            shares_cpu=False,
         )
-        plan = replace(plan, records=1) if self.plan and self.plan.shares_cpu else plan
         return executor.take_turns(list(jobs.values()), plan)
 
     def _checked(
@@ -214,3 +251,8 @@ class Interleaving:
             throughput_of(run.metrics[STEP_TIME], work), unit=printed.unit, scope=printed.scope
         )
         return replace(run, metrics={**run.metrics, THROUGHPUT: rate})
+
+
+def _unshared(plan: TurnPlan) -> TurnPlan:
+    """Turns on a shared CPU are long, which the sides' alternating makes harmless."""
+    return replace(plan, shares_cpu=False, records=1 if plan.shares_cpu else plan.records)

@@ -214,6 +214,8 @@ class BudgetScheduler(Scheduler[CaseComparison]):
             return _Needs(True, MIN_LAUNCHES, undecided=True)
         if self._gates_only_on_counts(task):
             return _Needs()
+        if task.must_check_sharing:
+            return _Needs(rounds=1, urgent=True, undecided=True)
         pursued = [item for head in task.heads for item in self._pursued(task, head)]
         has_failed = all(self._rounds_since_failing[head] for head in task.heads)
         starting = (task.starting or self._hides_a_change(task)) and not has_failed
@@ -375,6 +377,8 @@ class BudgetScheduler(Scheduler[CaseComparison]):
             if task.measure_to and not counted(task.rounds):
                 results = self._before_running_on(task, head)
             results = [_with_time_to_run_on(result, task) for result in results]
+            if task.must_check_sharing:
+                results = [_unchecked(result) if result.speed else result for result in results]
             return _with_trouble(results, task.rounds[-1].trouble)
         # Too few rounds for an interval, or for a regression to be more than luck.
         if not results or task.starting or any(item.needs_confirmation for item in assessments):
@@ -429,6 +433,14 @@ def _with_time_to_run_on(result: Result, task: CaseComparison) -> Result:
     own_rounds = task.seconds - ran_on.seconds + result.seconds_to_settle
     whole = own_rounds / (1 - _run_on_part(task, is_undecided=not task.measure_to))
     return replace(result, seconds_to_settle=max(result.seconds_to_settle, whole - task.seconds))
+
+
+def _unchecked(speed: Result) -> Result:
+    """It was measured on a shared CPU, and the budget held no rounds to check that."""
+    cause = "the sides shared a CPU, and the budget left no room to check the change without that"
+    if speed.verdict in ("regression", "improvement"):
+        return replace(speed, verdict="inconclusive", cause=cause)
+    return speed
 
 
 def _with_trouble(results: list[Result], trouble: str | None) -> list[Result]:

@@ -173,10 +173,10 @@ class Round:
 
 
 def counted(rounds: Sequence[Round]) -> list[Round]:
-    """Those that no round has discarded."""
+    """Those that no round has discarded. One that only checked on the others has no runs."""
     kept: list[Round] = []
     for round in rounds:
-        kept.append(round)
+        kept += [round] if round.runs else []
         if round.discards == "all":
             kept = []
         elif round.discards == "turns":

@@ -28,6 +28,10 @@ _LEAST_TRIAL_TURNS = 4
 _TRIAL_SECONDS = 2.0
 _NOISY = 0.03  # the upper quartile of how far the sides' ratio in a turn is from its median
 _LARGE_CHANGE = 1.35
+# Sides on one CPU evict each other's data, which costs the one that uses less of the cache more.
+# Between bfloat16 and float32 that turned +2% into −3%. So a change of these sizes is checked.
+_DOUBTED_IF_SHARED = (0.01, 0.10)
+_CHECKS_TO_AGREE = 2  # rounds that do not share: the best of three
 _SHARED_TURN_SECONDS = 0.2  # for each side; for a moment at its end, one of them runs alone
 _ONE_OFF_COMPILATIONS = 2  # any more recur, and are a part of the speed
 _ALIKE = 2.0  # the most by which the sides' times for one differ
@@ -78,6 +82,20 @@ def decide_sharing(plan: TurnPlan, turns: Sequence[Sequence[Turn]]) -> TurnPlan:
         return replace(plan, shares_cpu=False)
     records = round(plan.records * _SHARED_TURN_SECONDS / seconds.mean())
     return replace(plan, shares_cpu=True, records=max(records, plan.records))
+
+
+def sharing_could_explain(change: float) -> bool:
+    """Whether a change that was measured on a shared CPU could be of the sharing's making."""
+    least, most = _DOUBTED_IF_SHARED
+    return least <= abs(change) < most
+
+
+def has_same_sign(change: float, unshared: Sequence[float]) -> bool | None:
+    """By the changes of single rounds that did not share a CPU. None while they are too few."""
+    agreeing = sum(other * change > 0 for other in unshared)
+    if max(agreeing, len(unshared) - agreeing) < _CHECKS_TO_AGREE:
+        return None
+    return agreeing >= _CHECKS_TO_AGREE
 
 
 def waited_for_own_work(turns: Sequence[Turn], processor_seconds: float) -> bool:
