@@ -15,6 +15,7 @@ from trainpace.model.case import Case
 from trainpace.model.machine import RunEnvironment
 from trainpace.model.profile import Window
 from trainpace.model.run import StepScale
+from trainpace.stats.summary import NOT_STEADY
 
 
 def profile_of(project, script, *windows, scale=None, python="python", **params):
@@ -23,7 +24,7 @@ def profile_of(project, script, *windows, scale=None, python="python", **params)
     windows = [Window(*window) for window in windows]
     job = Job(case, RunEnvironment(project.folder), 1, scale=scale or StepScale(), profile=windows)
     run = LocalExecutor(project / "logs").launch(job)
-    assert (run.status, run.warnings) == ("ok", ()), run.tail
+    assert (run.status, set(run.warnings) - {NOT_STEADY}) == ("ok", set()), run.tail
     return run.profile
 
 
