@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from trainpace.cluster.connection import Agents, Message
-from trainpace.cluster.mirror import BUILT_VENV, FILE, FOLDER, LINK, Entries
+from trainpace.cluster.mirror import FILE, FOLDER, LINK, Entries
 from trainpace.execute import host
 from trainpace.execute.environment import site_environment
 from trainpace.execute.job import Job
@@ -19,6 +19,7 @@ from trainpace.model.errors import TrainpaceError
 from trainpace.repo.files import is_environment
 from trainpace.repo.git import Repo
 from trainpace.repo.private_files import decrypted_under, is_credential_file, is_named
+from trainpace.repo.venv import is_ours
 
 # More than either of these is a data set, which belongs on a shared disk.
 MOST_ENTRIES = 200_000
@@ -77,7 +78,7 @@ class FileSync:
         imports, unknown_packages = _import_homes(job, root, entries)
         name, copies, absent = self._send(root, entries)
         venvs = [site.venv] * len(self._nodes)
-        if site.venv and any(site.venv.glob(BUILT_VENV)):
+        if site.venv and is_ours(site.venv):
             venvs = [*self._send(site.venv, entries_of(site.venv), is_venv=True)[1]]
         layers = [site.layer] * len(self._nodes)
         if site.layer:  # its certificates are the packages' own, so none is held back

@@ -17,7 +17,7 @@ from trainpace.repo.files import folder_state, remove, undo_additions
 Entries = dict[str, list[Any]]
 FOLDER, LINK, FILE = "folder", "link", "file"
 
-BUILT_VENV = "lib/*/site-packages/~trainpace.pth"  # which only an environment of `setup`'s has
+_PATH_FILE = "lib/*/site-packages/~trainpace.pth"  # which only an environment of trainpace's has
 
 _LINKED_FROM = 64 << 20  # bytes; a file this large is linked to, where the node can see it
 _SITE_LINE = re.compile(r"^import site; site\.addsitedir\((.*)\)\n", re.MULTILINE)
@@ -101,7 +101,7 @@ def adapt_venv(folder: Path, origin: Path) -> None:
     It holds only what `setup` installed, and sees another Python's packages behind its own. Where
     the node lacks that Python, the node's own takes its place.
     """
-    path_file = next(folder.glob(BUILT_VENV))
+    path_file = next(folder.glob(_PATH_FILE))
     sites = [ast.literal_eval(text) for text in _SITE_LINE.findall(path_file.read_text())]
     is_shared = (folder / "bin/python").exists() and all(map(os.path.isdir, sites))
     scripts = None if is_shared else _move_to_nodes_python(folder, path_file)

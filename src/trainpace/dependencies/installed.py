@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import importlib.metadata
 import os
 from collections.abc import Iterable, Iterator
 from importlib.metadata import Distribution
@@ -12,8 +11,7 @@ from packaging.specifiers import InvalidSpecifier, SpecifierSet
 from packaging.version import InvalidVersion
 
 from trainpace.dependencies.requirement import InvalidRequirement, Markers, Requirement, holds
-from trainpace.model.packages import normalised_name
-from trainpace.repo.distributions import release_of
+from trainpace.repo.distributions import distributions_in, release_of
 
 
 class Installed:
@@ -25,9 +23,8 @@ class Installed:
     @functools.cached_property
     def distributions(self) -> dict[str, Distribution]:
         by_name: dict[str, Distribution] = {}
-        for package in importlib.metadata.distributions(path=self.folders):
-            if (metadata := package.metadata) and "Name" in metadata and "Version" in metadata:
-                by_name.setdefault(normalised_name(metadata["Name"]), package)
+        for name, package in distributions_in(self.folders):
+            by_name.setdefault(name, package)
         return by_name
 
     @functools.cached_property

@@ -16,7 +16,7 @@ from packaging.specifiers import InvalidSpecifier, SpecifierSet
 
 from trainpace.dependencies.requirement import InvalidRequirement, Markers, Requirement, holds
 from trainpace.logs.decoding import encoding_of
-from trainpace.model.packages import Packages, normalised_name
+from trainpace.model.packages import PackageChange, Packages, normalised_name
 from trainpace.model.secrets import redact
 from trainpace.repo.pin_files import LOCK_FILES, PROJECT_FILE, is_pin_file, is_read
 from trainpace.repo.worktree import Snapshot
@@ -59,8 +59,7 @@ class PinChange:
     head: Pin | None
 
     def __str__(self) -> str:
-        base, head = (pin.label if pin else "none" for pin in (self.base, self.head))
-        return redact(f"{self.name} {base} → {head}")
+        return redact(str(PackageChange(self.name, _label_of(self.base), _label_of(self.head))))
 
 
 @dataclass(frozen=True)
@@ -188,6 +187,8 @@ class Pins:
         """Ranges narrow each other. Of several builds, as for CPU and GPU, the installed kind."""
         pins.sort(key=lambda pin: bool(pin.requirement and pin.requirement.is_optional))
         pins = list({pin.label: pin for pin in reversed(pins)}.values())[::-1]
+        if len(pins) == 1:
+            return pins[0]
         requirements = [pin.requirement for pin in pins if pin.requirement]
         exact = [requirement for requirement in requirements if requirement.is_exact]
         if len(exact) > 1:
@@ -195,8 +196,6 @@ class Pins:
             exact = [
                 each for each in exact if str(each.versions).partition("+")[2] == kind
             ] or exact
-        if len(pins) == 1:
-            return pins[0]
         if len(exact) > 1 or len(requirements) < len(pins):
             return Pin(" or ".join(sorted(pin.label for pin in pins)), None)
         versions = functools.reduce(SpecifierSet.__and__, (each.versions for each in requirements))
@@ -417,7 +416,7 @@ def _holds_with_any_extra(marker: str, markers: Markers) -> bool:
 
 def may_differ(base: Snapshot, head: Snapshot) -> bool:
     """Without reading a file. A requirements file may include one of any name."""
-    changed = {path for path, _ in base.files.items() ^ head.files.items()}
+    changed = base.paths_unlike(head)
     if any(map(is_pin_file, changed)):
         return True
     has_includable = any(path.endswith((".txt", ".in", ".whl", ".tar.gz")) for path in changed)

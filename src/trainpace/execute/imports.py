@@ -6,7 +6,6 @@ and a module or shared library that was loaded, with a space between. A node run
 
 import contextlib
 import functools
-import importlib.metadata
 import os
 import re
 from collections.abc import Iterable, Iterator
@@ -14,8 +13,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from trainpace.execute.cleanup import scratch_folder
-from trainpace.model.packages import ImportedModule, normalised_name
-from trainpace.repo.distributions import editable_source, release_of
+from trainpace.model.packages import ImportedModule
+from trainpace.repo.distributions import distributions_in, editable_source, release_of
 
 IMPORT_LOG = "TRAINPACE_IMPORT_LOG"
 
@@ -96,11 +95,8 @@ def _installed(folder: Path) -> _Installed:
 def _read_folder(folder: Path, changed: int) -> _Installed:
     """`changed` is the folder's time, which any install moves."""
     installed = _Installed({}, {})
-    for package in importlib.metadata.distributions(path=[str(folder)]):
-        record = package.read_text("RECORD")
-        if not ((metadata := package.metadata) and "Name" in metadata and "Version" in metadata):
-            continue
-        owner = normalised_name(metadata["Name"]), release_of(package)
+    for name, package in distributions_in([str(folder)]):
+        record, owner = package.read_text("RECORD"), (name, release_of(package))
         paths = _LOADABLE.findall(record) if record else []
         modules = [] if record else (package.read_text("top_level.txt") or "").split()
         installed.by_path.update(dict.fromkeys([*paths, *modules], owner))

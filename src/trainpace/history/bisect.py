@@ -4,7 +4,6 @@
 """
 
 import functools
-import re
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -12,7 +11,7 @@ from pathlib import Path
 from trainpace.dependencies.installer import NotInstalled
 from trainpace.history.package_steps import PackageSteps, Releases, releases_of, split_upgrade
 from trainpace.history.search import BisectJournal, Search, StraightLine, Target, Trials
-from trainpace.measure.checkouts import Checkouts
+from trainpace.measure.checkouts import WORKING_TREE, Checkouts, in_place
 from trainpace.measure.compare import compare_cases
 from trainpace.measure.comparison import Matchup
 from trainpace.measure.plan import refuse_paths_into_checkout, requirements_of
@@ -22,7 +21,7 @@ from trainpace.measure.task import Checkout, Variant
 from trainpace.measure.upgrades import Upgrade, Wanted
 from trainpace.model import metric as names
 from trainpace.model.case import Case, Command
-from trainpace.model.comparison import Report
+from trainpace.model.comparison import Report, Side
 from trainpace.model.errors import TrainpaceError, did_you_mean, first_few
 from trainpace.model.history import Bisection, Trial
 from trainpace.model.options import Options
@@ -98,8 +97,10 @@ def bisect_package(
     cases = options.select(suite.cases)
     _refuse_unknown_metric(metric, cases)
     with open_session(project, options) as session:
-        checkouts = Checkouts(session, suite)
-        checkout = checkouts.in_place(options.folder) if command else checkouts.here()
+        if command:
+            checkout = in_place(Side(WORKING_TREE), options.folder, options.head_env)
+        else:
+            checkout = Checkouts(session, suite).here()
         if checkout.build_failure:
             raise TrainpaceError(checkout.build_failure.failure_text)
         steps = releases_of(releases, session, checkout, cases[0], asked)
@@ -136,7 +137,7 @@ def _journal(session: Session, question: tuple[object, ...], restart: bool) -> B
 
 
 def _named_files(cases: Sequence[Case], folder: Path) -> list[Path]:
-    words = (word for case in cases for word in re.findall(r"[\w./-]+", str(case.command)))
+    words = (word for case in cases for word in case.path_words)
     return [folder / word for word in words if word.endswith((".py", ".sh", ".yaml", ".json"))]
 
 
@@ -262,15 +263,14 @@ class _Commits:
     def split(self, culprit: Trial, case: Case) -> tuple[PackageSteps, bool] | None:
         """The steps from the parent's packages to the commit's, if it changed pins that the job
         imports; and whether it changed anything else."""
-        session, old, new = self._session, self._files(culprit.base), self._files(culprit.head)
-        paths = {path for path, _ in old.files.items() ^ new.files.items()}
+        paths = self._files(culprit.base).paths_unlike(self._files(culprit.head))
         changes = culprit.packages
         if not (any(map(is_pin_file, paths)) and any(each.is_on_both_sides for each in changes)):
             return None
         base, head = (self._variant(case, commit) for commit in (culprit.base, culprit.head))
         has_new_code = any(not is_pin_file(path) or path.endswith(PROJECT_FILE) for path in paths)
         upgrade = self._upgrade(culprit.base, culprit.head)
-        steps = split_upgrade(changes, session, upgrade, base, head, has_new_code)
+        steps = split_upgrade(changes, self._session, upgrade, base, head, has_new_code)
         return steps, has_new_code or not all(each.is_on_both_sides for each in changes)
 
     def _upgrade(self, base: str, head: str) -> Upgrade:

@@ -46,6 +46,11 @@ def working_tree(project: Project, suite: Suite, options: Options) -> Snapshot:
     return snapshot_folder(project.root, ignored) if suite.setup else Snapshot(project.root)
 
 
+def in_place(side: Side, folder: Path, env: Path | None) -> Checkout:
+    """A side that runs where it stands, in the environment that the user built for it, if any."""
+    return Checkout(side, RunEnvironment(folder, env and built_environment(env)))
+
+
 def _suite_folder(project: Project) -> PurePosixPath:
     """Within the project. Commands and the suite's paths are relative to it."""
     return PurePosixPath(project.suite_in_root or "").parent
@@ -131,15 +136,8 @@ class Checkouts:
         if self._suite.setup and not given:
             return self.isolated(WORKING_TREE, snapshot, self._suite.setup, None)
         folder = self._project.suite_file.parent
-        environment = RunEnvironment(folder, given and built_environment(given))
-        return Checkout(Side(WORKING_TREE, snapshot.commit, snapshot.dirty), environment, folder)
-
-    def in_place(self, folder: Path) -> Checkout:
-        """For a command that is given outright, and runs where the user is."""
-        given = self._options.head_env
-        return Checkout(
-            Side(WORKING_TREE), RunEnvironment(folder, given and built_environment(given))
-        )
+        side = Side(WORKING_TREE, snapshot.commit, snapshot.dirty)
+        return replace(in_place(side, folder, given), suite_folder=folder)
 
     def isolated(
         self,

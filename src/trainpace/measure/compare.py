@@ -3,17 +3,15 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from trainpace.measure.checkouts import Checkouts
-from trainpace.measure.comparison import Matchup
+from trainpace.measure.checkouts import Checkouts, in_place
+from trainpace.measure.comparison import CaseComparison, Matchup
 from trainpace.measure.explaining import Explaining, explain
 from trainpace.measure.loop import measure
 from trainpace.measure.plan import plan_axis, plan_commands
 from trainpace.measure.scheduler import BudgetScheduler
 from trainpace.measure.session import Session, open_session
 from trainpace.measure.task import (
-    Checkout,
     Variant,
-    built_environment,
     described,
     hardware_notes,
 )
@@ -22,9 +20,8 @@ from trainpace.model.case import Case, Command
 from trainpace.model.causes import Flame
 from trainpace.model.comparison import Report, Result, Side, make_report
 from trainpace.model.errors import TrainpaceError, first_few
-from trainpace.model.machine import RunEnvironment
 from trainpace.model.options import Options
-from trainpace.model.packages import PackageChange, merged, package_changes
+from trainpace.model.packages import PackageChange, Packages, merged, package_changes
 from trainpace.model.round import Round
 from trainpace.model.run import Run
 
@@ -106,8 +103,10 @@ class Comparison:
         """Make the report, and store it as it is given."""
         passes, options = self._passes, self._options
         variants = [v for each in reversed(passes) for task in each.tasks for v in task.variants]
-        sides = [self._with_packages(described(side, variants), variants) for side in sides]
-        packages = [] if self._by else self._package_changes()
+        tasks = [task for each in passes for task in each.tasks]
+        imported = {v: _imported(runs) for task in tasks for v, runs in task.runs.items()}
+        sides = [_with_packages(described(side, variants), imported) for side in sides]
+        packages = [] if self._by else self._package_changes(tasks, imported)
         notes = [*notes, *(note for each in passes for note in each.notes())]
         notes += hardware_notes(variants)
         notes += [] if self._by else _software_notes(sides, packages)
@@ -135,33 +134,20 @@ class Comparison:
         self._recorder.add_report(report)
         return report
 
-    def _imported(self, variant: Variant) -> dict[str, str] | None:
-        """By the launches that worked, as one that fails may not get to all its imports."""
-        runs = self.runs_of(variant)
-        records = [run.packages for run in [run for run in runs if run.status == "ok"] or runs]
-        return merged(records) if any(record is not None for record in records) else None
-
-    def _with_packages(self, side: Side, variants: Sequence[Variant]) -> Side:
-        records = (self._imported(variant) for variant in variants if variant.side == side.name)
-        return replace(side, packages=merged(records))
-
-    def _package_changes(self) -> list[PackageChange]:
+    def _package_changes(
+        self, tasks: Sequence[CaseComparison], imported: Mapping[Variant, Packages | None]
+    ) -> list[PackageChange]:
         """Case by case, since cases may have environments of their own. Those asked for first."""
         changes: list[PackageChange] = []
-        for task in (task for each in self._passes for task in each.tasks if task.base):
-            before = self._imported(task.variants[0])
+        for task in tasks:
+            before = imported[task.base] if task.base else None
             both_ran = all(any(run.status == "ok" for run in runs) for runs in task.runs.values())
-            for after in map(self._imported, task.heads):
+            for after in (imported[head] for head in task.heads):
                 if before is not None and after is not None:
                     found = package_changes(before, after)
                     changes += (change for change in found if both_ran or change.is_on_both_sides)
         asked = self._upgrade.names
-        if any(
-            v.checkout.environment.root
-            for each in self._passes
-            for t in each.tasks
-            for v in t.variants
-        ):
+        if any(variant.checkout.environment.root for variant in imported):
             # The code under test may have a new version at every commit.
             own = {self._session.project.package} - set(asked)
             changes = [change for change in changes if change.name not in own]
@@ -188,8 +174,7 @@ def compare_commands(commands: Sequence[Command], options: Options | None = None
         variants: list[Variant] = []
         for side, case in plan.cases.items():
             venv = options.head_env if variants else options.base_env
-            environment = RunEnvironment(options.folder, venv and built_environment(venv))
-            variants.append(session.variant(case, Checkout(Side(side), environment)))
+            variants.append(session.variant(case, in_place(Side(side), options.folder, venv)))
         matchup = Matchup(variants[0], variants[1:], commands_given=True)
         upgrade = Upgrade(session, Wanted(plan.base_with), Wanted(plan.head_with))
         return compare_cases(session, [matchup], list(map(Side, plan.cases)), options, upgrade)
@@ -216,6 +201,17 @@ def compare_by(axis: str, options: Options | None = None) -> Report:
         comparison = Comparison(session, options, by=axis)
         results = comparison.measure(matchups, plan.suite.speedup_baselines)
         return comparison.report(results, list(sides.values()), [*plan.notes, *here.notes])
+
+
+def _imported(runs: Sequence[Run]) -> Packages | None:
+    """By the launches that worked, as one that fails may not get to all its imports."""
+    records = [run.packages for run in [run for run in runs if run.status == "ok"] or runs]
+    return merged(records) if any(record is not None for record in records) else None
+
+
+def _with_packages(side: Side, imported: Mapping[Variant, Packages | None]) -> Side:
+    records = (packages for variant, packages in imported.items() if variant.side == side.name)
+    return replace(side, packages=merged(records))
 
 
 def _software_notes(sides: Sequence[Side], packages: Sequence[PackageChange]) -> list[str]:

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field, replace
 from trainpace.dependencies.requirement import Requirement
 from trainpace.measure.budget import BUDGET_PER_CASE
 from trainpace.measure.checkouts import WORKING_TREE, working_tree
-from trainpace.model.case import Case, Command, case_name, fewest_first
+from trainpace.model.case import Case, Command, case_name, command_text, fewest_first
 from trainpace.model.comparison import Side
 from trainpace.model.errors import TrainpaceError, did_you_mean, first_few
 from trainpace.model.options import Options
@@ -94,9 +94,8 @@ class RevisionsPlan(Plan):
 
 
 def plan_comparison(base: str | None, head: str | None, options: Options) -> RevisionsPlan:
-    base_with, head_with = (
-        requirements_of(t, options) for t in (options.base_with, options.head_with)
-    )
+    base_with = requirements_of(options.base_with, options)
+    head_with = requirements_of(options.head_with, options)
     head = head or (base if base_with or head_with else None)  # one revision serves both sides
     project = Project.find(options)
     repo = project.require_repo()
@@ -153,7 +152,7 @@ def refuse_paths_into_checkout(cases: Iterable[Case], files: Snapshot) -> None:
     """With an absolute path to the script, both sides would run the same file."""
     named = re.compile(re.escape(str(files.root)) + r"""(?:/([^\s'";&|]*)|(?=[\s'";&|]|$))""")
     for case in cases:
-        text = case.command if isinstance(case.command, str) else " ".join(case.command)
+        text = command_text(case.command)
         for match in named.finditer(text):
             path = (match[1] or "").rstrip("/")
             enters = re.search(r"""\bcd\s+['"]?$""", text[: match.start()])
@@ -175,9 +174,8 @@ class CommandsPlan(Plan):
 
 
 def plan_commands(commands: Sequence[Command], options: Options) -> CommandsPlan:
-    base_with, head_with = (
-        requirements_of(t, options) for t in (options.base_with, options.head_with)
-    )
+    base_with = requirements_of(options.base_with, options)
+    head_with = requirements_of(options.head_with, options)
     if len(commands) == 1 and (base_with or head_with):
         commands = [*commands, *commands]
     if len(commands) < 2 or not all(commands):
@@ -188,7 +186,7 @@ def plan_commands(commands: Sequence[Command], options: Options) -> CommandsPlan
     for command in commands:
         remember(command)
     # Before they are numbered, since two commands may differ only in a secret.
-    texts = [redact(text if isinstance(text, str) else " ".join(text)) for text in commands]
+    texts = [redact(command_text(command)) for command in commands]
     texts = [_with(text, head_with if at else base_with) for at, text in enumerate(texts)]
     cases = {}
     for number, (command, text) in enumerate(zip(commands, texts, strict=True), 1):

@@ -6,7 +6,6 @@ where the two revisions pin a package differently. `import_checks.py` says what 
 
 import functools
 import posixpath
-import re
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -237,8 +236,7 @@ class Upgrade:
 def _is_near(suite: str | None, case: Case, folder: str) -> bool:
     """Whether it is the suite's folder or one above, or holds a file that the command names."""
     home = posixpath.dirname(suite or "")
-    text = case.command if isinstance(case.command, str) else " ".join(case.command)
-    words = re.findall(r"[\w./-]+", text)
+    words = case.path_words
     paths = [home, *(posixpath.normpath(posixpath.join(home, word)) for word in words)]
     paths += [posixpath.join(home, word.replace(".", "/")) for word in words]  # python -m
     return any(Path(path).is_relative_to(folder) for path in paths)

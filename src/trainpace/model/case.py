@@ -72,8 +72,18 @@ class Case:
         """The exact counts that the suite names."""
         return [name for name in COUNTS if name in self.metrics and not self.metrics[name].pattern]
 
+    @property
+    def path_words(self) -> list[str]:
+        """The parts of its command that could name a file."""
+        return re.findall(r"[\w./-]+", command_text(self.command))
+
     def metric(self, name: str) -> Metric:
         return self.metrics.get(name, Metric(name))
+
+
+def command_text(command: Command) -> str:
+    """To read or to search. Arguments are not quoted, so it is not to be run."""
+    return command if isinstance(command, str) else " ".join(command)
 
 
 def case_name(benchmark: str, params: Mapping[str, str]) -> str:

@@ -68,7 +68,7 @@ def package_changes(base: Packages, head: Packages) -> list[PackageChange]:
 
 def merged(records: Iterable[Packages | None]) -> dict[str, str]:
     """Of several runs of one side."""
-    return dict(sorted(item for packages in records for item in (packages or {}).items()))
+    return dict(sorted({item for packages in records for item in (packages or {}).items()}))
 
 
 def packages_alone(changes: Sequence[PackageChange]) -> str:

@@ -13,7 +13,7 @@ from collections.abc import Iterable, Iterator
 from itertools import filterfalse
 from pathlib import Path
 
-from trainpace.model.case import Command
+from trainpace.model.case import Command, command_text
 from trainpace.model.machine import Machine
 from trainpace.model.packages import normalised_name
 from trainpace.model.secrets import HIDDEN, redact
@@ -82,7 +82,7 @@ def of_command(command: Command, root: Path) -> dict[str, str]:
 
     A secret does not count, since it is renewed from job to job and must not be kept.
     """
-    text = command if isinstance(command, str) else " ".join(command)
+    text = command_text(command)
     expanded = set(re.findall(r"\$\{?(\w+)", text))
     counted = {
         name: value

@@ -1,12 +1,22 @@
-"""What an installed distribution says of where it came from. A node runs this too."""
+"""Installed distributions, and what they say of where they came from. A node runs this too."""
 
 import json
-from importlib.metadata import Distribution
+from collections.abc import Iterable, Iterator
+from importlib.metadata import Distribution, distributions
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote, urlparse
 
+from trainpace.model.packages import normalised_name
+
 BUILD_FILE = "trainpace-build"  # in a .dist-info folder, where the version says too little
+
+
+def distributions_in(folders: Iterable[str]) -> Iterator[tuple[str, Distribution]]:
+    """With their normalised names. One whose metadata lacks a name or a version is passed over."""
+    for package in distributions(path=list(folders)):
+        if (metadata := package.metadata) and "Name" in metadata and "Version" in metadata:
+            yield normalised_name(metadata["Name"]), package
 
 
 def origin_of(package: Distribution) -> dict[str, Any]:

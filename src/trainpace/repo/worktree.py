@@ -65,6 +65,10 @@ class Snapshot:
         header, _, data = git(pinned.repo.root, *batch, data=os.fsencode(name)).partition(b"\n")
         return data[:-1] if b" blob " in header else b""
 
+    def paths_unlike(self, other: "Snapshot") -> set[str]:
+        """Those that only one of the two has, or that differ in content or mode."""
+        return {path for path, _ in self.files.items() ^ other.files.items()}
+
     def matching(self, patterns: Sequence[str]) -> list[str]:
         """Files that are named by a pattern, or lie in a folder that is."""
         return [path for path in self.files if matches(path, patterns)]
