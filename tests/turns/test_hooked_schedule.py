@@ -108,6 +108,15 @@ def test_they_do_where_turns_are_noisy_and_the_change_is_not_large(count, noise,
     assert decide_sharing(plan_of(opening(), opening()), turns).shares_cpu is shares
 
 
+def test_shared_turns_of_a_short_launch_are_enough_to_show_a_leak():
+    noisy = [
+        [Turn(n, n + 1, 0.004 * (1 + side * (n % 3) / 10), 0, 0, False) for n in range(12)]
+        for side in (0, 1)
+    ]
+    plans = (replace(plan_of(opening(), opening()), last_step=last) for last in (200, 2000))
+    assert [decide_sharing(plan, noisy).records for plan in plans] == [10, 48]
+
+
 @pytest.mark.parametrize(
     ("waited", "processor", "is_own"), [(0.2, 1.0, True), (0.2, 0.8, False), (0.0, 1.5, False)]
 )

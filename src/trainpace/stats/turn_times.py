@@ -33,6 +33,7 @@ _LARGE_CHANGE = 1.35
 _DOUBTED_IF_SHARED = (0.01, 0.10)
 _CHECKS_TO_AGREE = 2  # rounds that do not share: the best of three
 _SHARED_TURN_SECONDS = 0.2  # for each side; for a moment at its end, one of them runs alone
+_LEAST_SHARED_TURNS = 20  # memory is read once a turn, and its growth needs ten steady readings
 _ONE_OFF_COMPILATIONS = 2  # any more recur, and are a part of the speed
 _ALIKE = 2.0  # the most by which the sides' times for one differ
 _OTHER_WORK = 0.03  # of the turns' time
@@ -81,6 +82,7 @@ def decide_sharing(plan: TurnPlan, turns: Sequence[Sequence[Turn]]) -> TurnPlan:
     if np.quantile(scatter, 0.75) < _NOISY or totals.max() > _LARGE_CHANGE * totals.min():
         return replace(plan, shares_cpu=False)
     records = round(plan.records * _SHARED_TURN_SECONDS / seconds.mean())
+    records = min(records, plan.last_step // plan.record_steps // _LEAST_SHARED_TURNS)
     return replace(plan, shares_cpu=True, records=max(records, plan.records))
 
 
