@@ -2,7 +2,7 @@
 
 import contextlib
 import shutil
-from urllib.parse import urlsplit
+from urllib.parse import parse_qsl, urlsplit
 
 # The last flag keeps Chromium from looking up any name, its own services' included.
 FLAGS = [
@@ -29,6 +29,10 @@ def chromium():
             browser.close()
 
 
+def query(page):
+    return dict(parse_qsl(page.evaluate("location.search")[1:]))
+
+
 class Tab:
     """`trouble` gathers errors, warnings, dialogs and requests for anything outside `home`."""
 
@@ -36,7 +40,7 @@ class Tab:
         self.home, self.trouble = home, []
         self.context = browser.new_context(**settings)
         self.page = page = self.context.new_page()
-        page.set_default_timeout(60_000)
+        page.set_default_timeout(8_000)
         page.on("console", lambda m: m.type in ("error", "warning") and self._note(m.text))
         page.on("pageerror", lambda error: self._note(error.stack or error.message))
         page.on("dialog", lambda dialog: (self._note(f"dialog {dialog.message}"), dialog.dismiss()))

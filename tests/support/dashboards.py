@@ -2,22 +2,32 @@
 
 import asyncio
 import contextlib
+import functools
 import hashlib
+import html
+import http.server
 import re
 import signal
+import threading
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import astuple, replace
 from datetime import UTC, datetime, timedelta
 
 import httpx
 import numpy as np
 
+from trainpace.model.causes import Cause, Flame, FlameNode
+from trainpace.model.comparison import Report, Result, Side
 from trainpace.model.history import Acceptance, AcceptedLevel, Exclusion
 from trainpace.model.machine import Machine
+from trainpace.model.packages import PackageChange
+from trainpace.model.round import Occasion, PullRequest, StoredReport
 from trainpace.model.run import Context, Run, Series
 from trainpace.store.database import Location
 from trainpace.store.rows import StoredRun
 from trainpace.store.store import Store
 from trainpace.web.app import make_app
+from trainpace.web.site import write_site
 from trainpace.web.state import page_id
 
 START = datetime(2026, 3, 1, 2, tzinfo=UTC)
@@ -27,6 +37,7 @@ SLOWED = "bert[framework=torch]"  # 8% slower from night 31 on
 RIVAL = "bert[framework=paddle]"  # takes 1.25 times as long
 CRASHED = "deeplab"  # out of memory on the last night
 ACCEPTED = "gpt"  # 6% slower from night 12 on, which was accepted; night 25 is excluded
+CONFIRMATION = "d" * 32  # the report that has the cause of the slowdown
 HOSTILE = (
     "</script><img src=x onerror=alert(1)><svg onload=alert(2)>"
     "\"'`$$\\frac$$ {{7*7}} ../../x?a=1&b#c%00 \u202e<!--"
@@ -97,7 +108,25 @@ def nightly(store):
         Acceptance("a" * 32, "ci", "the longer context is intended", at.time, (level,)),
         Exclusion("b" * 32, "ci", "the node was shared", own[25].context.time, (own[25].uid,)),
     )
+    store.add_report(_confirmation())
     return entries
+
+
+def _confirmation():
+    """What `check --confirm` stored of the slowed case."""
+    why = Cause("function", "mask", "bert.py:64", 0.001, 0.017, "s", 0.015, 0.017)
+    slowed = Result(SLOWED, "step_time", "regression", "s", "lower", 0.212, 0.229, 0.08, 0.07, 0.09)
+    slowed = replace(slowed, tolerance=0.02, speed=True, why=(why,))
+    nodes = FlameNode(0, "train", "bert.py:9", 0.212, 0.229), FlameNode(1, *astuple(why)[1:5])
+    report = Report(
+        (slowed,),
+        tuple(Side(commit(night)[:10], commit(night)) for night in (30, 38)),
+        MACHINE,
+        "trainpace check --confirm",
+        flames=(Flame(SLOWED, "", nodes),),
+        packages=(PackageChange("transformers", "4.37.2", "4.38.1"),),
+    )
+    return StoredReport(CONFIRMATION, START + timedelta(days=38, hours=1), report)
 
 
 def hostile(store):
@@ -125,6 +154,13 @@ def hostile(store):
             )
     store.add(entries)
     store.annotate(Exclusion("c" * 32, HOSTILE, HOSTILE, START, (entries[0].uid,)))
+    why = Cause("function", HOSTILE, HOSTILE, 1.0, 1.5, "s", code=HOSTILE)
+    slowed = Result(entries[0].run.source, "step_time", "regression", cause=HOSTILE, why=(why,))
+    sides = tuple(Side(HOSTILE, f"{night}{HOSTILE}") for night in (6, 7))
+    flame = Flame(slowed.case, HOSTILE, (FlameNode(0, HOSTILE, HOSTILE, 1, 1.5),))
+    report = Report((slowed,), sides, machine, HOSTILE, flames=(flame,))
+    occasion = Occasion(HOSTILE, PullRequest("github", 7, HOSTILE))
+    store.add_report(StoredReport(CONFIRMATION, START, report, occasion))
     return entries
 
 
@@ -139,6 +175,42 @@ def serving(project, *arguments):
         finally:
             server.send_signal(signal.SIGINT)
         assert server.wait() == 0
+
+
+def site_of(project, **settings):
+    """Writes it, and gives its address as a file."""
+    write_site(project / "a site", project.options(), **settings)
+    return (project / "a site").as_uri() + "/"
+
+
+@contextlib.contextmanager
+def hosting(folder):
+    """As GitHub Pages does, which lets a browser keep every file for ten minutes."""
+
+    class Pages(http.server.SimpleHTTPRequestHandler):
+        def send_head(self):
+            del self.headers["if-modified-since"]  # a test writes its sites within one second
+            return super().send_head()
+
+        def end_headers(self):
+            self.send_header("cache-control", "max-age=600")
+            super().end_headers()
+
+        def log_message(self, *_):
+            pass
+
+    handler = functools.partial(Pages, directory=folder)
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        try:
+            yield f"http://127.0.0.1:{server.server_port}/"
+        finally:
+            server.shutdown()
+
+
+def text_of(page):
+    """Of a page's HTML."""
+    return " ".join(html.unescape(re.sub("<[^>]*>", " ", page.partition("<main")[2])).split())
 
 
 class _Direct(httpx.BaseTransport):

@@ -30,16 +30,21 @@ def test_what_git_does_not_know_follows_what_had_run_by_then(project):
     assert arranged(project, [None, b, gone, c, a]) == [None, a, b, gone, c]
 
 
-def test_a_merged_branch_is_not_on_the_line(project):
+def test_a_merged_branch_stands_before_its_merge(project):
     (first,) = line_of(project, 1)
     project.git("switch", "-c", "side")
     side = project.commit({"side": ""})
     project.git("switch", "main")
     second = project.commit({"main": ""})
     project.git("merge", "side", "-m", "merge")
+    merge, later = project.git("rev-parse", "HEAD"), project.commit({"later": ""})
     project.git("switch", "side")
+    ahead = project.commit({"ahead": ""})
+    assert arranged(project, [later, merge, second, first, side]) == [
+        *(first, second, side, merge, later)
+    ]
     order = CommitOrder(Repo(project.folder))
-    assert [order.place(one) for one in (first, second, side)] == [0, 1, None]
+    assert list(map(order.is_on_main, (later, side, ahead, "f" * 40))) == [True, True, False, False]
 
 
 def test_a_shallow_clone_orders_what_it_has(project, tmp_path):

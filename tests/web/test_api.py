@@ -37,12 +37,12 @@ def test_the_verdicts_are_those_of_check_and_changes(api, nightly):
 
 
 def test_every_answer_fits_its_schema(api):
-    series, run = items(api, "series")[0]["id"], items(api, "runs")[0]["id"]
+    ids = {name: items(api, name)[0]["id"] for name in ("series", "runs", "comparisons")}
     query = {"base": commit(38), "head": commit(39), "by": "framework"}
     routes = [route for route in api_routes(None).routes if route.response_model]
     assert len(api.get("/openapi.json").json()["paths"]) == len(routes) + 1  # the log is text
     for route in routes:
-        path = route.path.format(id=series if "series" in route.path else run)
+        path = route.path.format(id=ids.get(route.path.split("/")[2]))
         document = api.get(path, params=query).json()
         assert document.get("items", True), path
         TypeAdapter(route.response_model).validate_python(document)
@@ -109,7 +109,7 @@ def test_postgresql_gives_the_same_answers(project, monkeypatch, tmp_path):
             api = client(project, store=place, machine=made.MACHINE.name)
             query = {"base": commit(0), "head": commit(1), "commit": commit(1), "by": "x"}
             answers.append([items(api, path, **query) for path in ("runs", "compare", "rivals")])
-            assert "the newest 6" in api.get("/runs.html").text
+            assert "1 to 6 of 6" in api.get("/runs.html").text
             assert api.get("/api/runs/%00").status_code == 404
     assert answers[0] == answers[1]
     assert list(map(len, answers[0])) == [3, 2, 1]

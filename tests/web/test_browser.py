@@ -1,14 +1,11 @@
 """The pages in Chromium. The `tab` fixture fails a test on any error or outside request."""
 
-import functools
-import http.server
-import threading
-from urllib.parse import parse_qs
+from urllib.parse import urlencode
 
 import pytest
 from support import dashboards as made
-from support.browsing import PHONE
-from support.dashboards import HOSTILE, commit, series_page, serving, store_of
+from support.browsing import PHONE, query
+from support.dashboards import HOSTILE, commit, series_page, serving, site_of, store_of
 from support.project import prints_time
 
 from trainpace import run_suite
@@ -20,18 +17,24 @@ X_RANGE = """() => {
   const range = Bokeh.documents.at(-1).roots()[0].x_range;
   return [Math.ceil(range.start), Math.floor(range.end)];
 }"""
+# The texts that are printed over another.
+COLLISIONS = """() => {
+  const walker = document.createTreeWalker(document.querySelector("main"), NodeFilter.SHOW_TEXT);
+  const boxes = [];
+  while (walker.nextNode()) {
+    const [node, range] = [walker.currentNode, document.createRange()];
+    const parent = node.parentElement;
+    if (!node.data.trim() || !parent.checkVisibility()) continue;
+    if (parent.closest("thead, .frames, pre")) continue; // their text is clipped
+    range.selectNode(node);
+    for (const box of range.getClientRects()) boxes.push([node.data, box]);
+  }
+  const shared = (a, b, low, high) => Math.min(a[high], b[high]) - Math.max(a[low], b[low]);
+  const collide = (a, b) => shared(a, b, "left", "right") > 1 && shared(a, b, "top", "bottom") > 5;
+  return boxes.flatMap(([text, a], at) =>
+    boxes.slice(0, at).filter(([, b]) => collide(a, b)).map(([other]) => [text, other]));
+}"""
 SHOWN = HOSTILE.replace("\u202e", "\ufffd")
-
-
-def site_of(project, **settings):
-    write_site(project / "a site", project.options(), **settings)
-    return (project / "a site").as_uri() + "/"
-
-
-def query(page):
-    return {
-        name: values[0] for name, values in parse_qs(page.evaluate("location.search")[1:]).items()
-    }
 
 
 def names(page):
@@ -60,6 +63,86 @@ def test_the_overview_leads_with_what_is_wrong_and_keeps_its_filters_in_the_url(
     assert (len(names(page)), query(page)) == (8, {})
 
 
+def test_filters_apply_to_what_is_wrong_and_an_unknown_value_matches_nothing(tab, served):
+    def wrong():
+        return page.locator(".problems li:visible > div > a").all_text_contents()
+
+    page = (one := tab(served)).open("?axis.framework=torch")
+    assert wrong() == names(page) == [made.SLOWED]
+    page.select_option("[name='axis.framework']", "")
+    page.select_option("[name=metric]", "loss")
+    assert wrong() == [made.CRASHED]  # a crash is of every metric
+    page.fill("[name=q]", "gpt")
+    assert (wrong(), names(page)) == ([], [made.ACCEPTED])
+    assert page.locator("#wrong .empty").is_visible()
+    for unknown in ("machine=other", "axis.devices=3", "axis.nope=1", "metric=nope"):
+        one.open(f"?{unknown}")
+        assert wrong() == names(page) == [], unknown
+    assert len(names(one.open(f"?machine={made.MACHINE.name}"))) == 8
+    page.click("[type=reset]")
+    assert wrong() == [made.CRASHED, made.SLOWED]
+
+
+def test_a_regressions_row_opens_its_explanation(tab, served):
+    page = (one := tab(served)).open()
+    row = page.locator(".problems li", has_text=made.SLOWED)
+    assert "+16.0 ms ± 1.0 mask bert.py:64" in row.inner_text()
+    one.follow(row.get_by_text("Why it got worse"))
+    assert commit(31)[:10] in page.inner_text(".readout")
+    why = page.inner_text("#why")
+    assert "+16.0 ms ± 1.0 mask bert.py:64" in why
+    assert "transformers 4.37.2 → 4.38.1" in why
+    assert page.locator("#why .frames button").all_text_contents() == ["one step", "train", "mask"]
+
+    # One that is past is folded away, until a link leads to it.
+    one.open("changes.html")
+    one.follow(page.locator("tr", has_text=made.ACCEPTED).get_by_text("why"))
+    assert f"compare {commit(11)[:10]} {commit(12)[:10]} -k gpt" in page.inner_text(".explanation")
+
+
+def test_newest_and_accepted_read_the_same_on_every_page(tab, project):
+    store, rate = store_of(project), {"throughput": made.lone(1234567.0, "tokens/s", "higher")}
+    entries = [made.entry("a", night, 1.0 if night < 8 else 1.5) for night in range(16)]
+    entries += [made.entry(case, night, rate) for night in range(16) for case in ("b", "c")]
+    entries += [made.entry("b", 15, {}, seconds=9, status="failed")]  # after one that finished
+    entries += [made.entry("c", 16, {"throughput": made.lone(1.0, "tokens/s", "higher")})]
+    entries += [made.entry("a", 16, 1.5), made.entry("gone", 0, 1.0)]
+    store.add(entries)
+    at = entries[9].context
+    level = made.AcceptedLevel("a", "step_time", made.MACHINE.name, at.commit, at.time, 1.5, "s")
+    store.annotate(made.Acceptance("a" * 32, "ci", "intended", at.time, (level,)))
+    page = (one := tab(site_of(project), **PHONE)).open("index.html")
+    assert page.evaluate(COLLISIONS) == []
+    rows = {
+        line.get_attribute("href"): line.locator("> span").all_inner_texts()[1:]
+        for line in page.locator("a.line").all()
+    }
+    assert [row[0] for row in rows.values()] == ["1.500 s", "–", "1.000 tokens/s", "–"]
+    for path, (newest, _, verdict) in rows.items():
+        assert one.open(path).locator(".tiles dd").all_inner_texts()[:2] == [verdict, newest]
+    pills = [
+        one.open(path).locator("tr", has_text="+50.0%").locator(".pill.doubt").all_inner_texts()
+        for path in ("changes.html", series_page("a"))
+    ]
+    assert pills == [["! accepted"]] * 2
+    assert rows[series_page("a")][2] == "= unchanged ! accepted"
+
+
+def test_a_scaling_charts_labels_stay_apart_on_a_phone(tab, project):
+    sizes = [(1, 1), (1, 2), (1, 4), (1, 8), (2, 4), (2, 8), (4, 4), (4, 8), (8, 8)]
+    store_of(project).add(made.entry(f"a_{nodes}n{each}g", 0, 1.0) for nodes, each in sizes)
+    labels = """() => {
+      const axis = Bokeh.documents[0].roots()[0].below[0];
+      return axis.formatter.doFormat(axis.ticker.ticks);
+    }"""
+    home = site_of(project)
+    assert tab(home, **PHONE).open("scaling.html").evaluate(labels) == [
+        str(2**power) for power in range(7)
+    ]
+    wide = tab(home, viewport={"width": 860, "height": 800}).open("scaling.html")
+    assert wide.evaluate(labels)[3] == "1n8g / 2n4g"
+
+
 def test_a_series_zooms_and_its_points_lead_to_their_runs_and_commits(tab, served):
     page = (one := tab(served)).open(series_page(made.ACCEPTED))
     legend = page.locator(".legend li").all_inner_texts()
@@ -71,10 +154,11 @@ def test_a_series_zooms_and_its_points_lead_to_their_runs_and_commits(tab, serve
     page.mouse.move(box["x"] + box["width"] * 0.5, box["y"] + 120, steps=4)
     page.mouse.up()
     page.wait_for_function("() => location.search.includes('zoom')")
-    first, last = map(int, query(page)["zoom"].split("_"))
+    nights = {commit(night)[:12]: night for night in range(25)}
+    first, last = map(nights.get, query(page)["zoom"].split(".."))
     assert 5 < first < 12 < last < 22
     page.mouse.click(box["x"] + box["width"] - 20, box["y"] + 90)
-    assert query(page)["point"] == str(last)
+    assert query(page)["point"] == commit(last)[:12]
 
     page.reload()
     assert one.settled().evaluate(X_RANGE) == [first, last]
@@ -91,19 +175,22 @@ def test_a_series_zooms_and_its_points_lead_to_their_runs_and_commits(tab, serve
 
     one.open(series_page(made.ACCEPTED) + "?zoom=nonsense&point=-4")
     assert page.evaluate(X_RANGE) == [0, 38]
+    assert "No point here is of -4" in page.inner_text(".readout")
 
 
 def test_every_page_fits_a_phone_and_follows_the_theme(tab, served):
     phone = tab(served, color_scheme="dark", **PHONE)
-    pages = ["api", "changes", "compare", "rivals", "scaling", "runs", "index"]
-    for path in [*(f"{name}.html" for name in pages), series_page(made.CRASHED)]:
+    pages = ["api", "changes", "compare", "comparisons", "rivals", "scaling", "runs", "index"]
+    pages += [f"comparisons/{made.CONFIRMATION}"]
+    for path in [*(f"{name}.html" for name in pages), series_page(made.SLOWED)]:
         page = phone.open(path)
         assert page.evaluate("document.documentElement.scrollWidth") == 390, path
+        assert page.evaluate(COLLISIONS) == [], path
     ink = "Bokeh.documents.at(-1).roots()[0].left[0].major_label_text_color"
     paper = "getComputedStyle(document.body).backgroundColor"
     dark = page.evaluate(paper), page.evaluate(ink)
     page.tap("[aria-label='Zoom in']")
-    assert query(page) == {"zoom": "19_39"}
+    assert query(page) == {"zoom": f"{commit(19)[:12]}..{commit(39)[:12]}"}
     page.tap("#theme")
     page.reload()
     assert phone.settled().evaluate(paper) == "rgb(245, 246, 248)" != dark[0]
@@ -112,27 +199,19 @@ def test_every_page_fits_a_phone_and_follows_the_theme(tab, served):
 
 def test_a_site_works_under_a_sub_path_and_shows_any_two_commits(tab, nightly, tmp_path):
     write_site(tmp_path / "team" / "pace", nightly.options(keywords=["bert", "deeplab"]), runs=3)
-
-    class Quiet(http.server.SimpleHTTPRequestHandler):
-        def log_message(self, *_):
-            pass
-
-    handler = functools.partial(Quiet, directory=tmp_path)
-    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        try:
-            page = (one := tab(f"http://127.0.0.1:{server.server_port}/team/pace/")).open()
-            page.locator(".problems").get_by_text("compare").click()
-            page.wait_for_url("**/compare/*.html")
-            assert "3 cases undecided" in page.inner_text(".banner")
-            page.select_option("[name=base]", commit(3)[:12])
-            page.select_option("[name=head]", commit(17)[:12])
-            one.follow(page.get_by_role("button", name="Compare"))
-            page.locator("#compared table").wait_for()
-            assert page.input_value("[name=head]") == commit(17)[:12]
-            shown = page.locator("#compared tr:has(td)", has_text="step_time").all_inner_texts()
-        finally:
-            server.shutdown()
+    with made.hosting(tmp_path) as host:
+        page = (one := tab(f"{host}team/pace/")).open()
+        one.follow(page.locator(".problems li", has_text="regression").get_by_text("compare"))
+        assert "3 cases undecided" in page.inner_text(".banner")
+        one.follow(page.get_by_text("swap"))
+        assert "3 cases undecided" in page.inner_text(".banner")
+        assert query(page) == {"base": commit(31)[:12], "head": commit(30)[:12]}
+        page.select_option("[name=base]", commit(3)[:12])
+        page.select_option("[name=head]", commit(17)[:12])
+        one.follow(page.get_by_role("button", name="Compare"))
+        page.locator("#compared table").wait_for()
+        assert page.input_value("[name=head]") == commit(17)[:12]
+        shown = page.locator("#compared tr:has(td)", has_text="step_time").all_inner_texts()
     judged = made.items(made.client(nightly), "compare", base=commit(3), head=commit(17))
     expected = [
         [
@@ -165,12 +244,14 @@ def test_hostile_names_stay_text(tab, project, live):
         series = page.locator("a.line").evaluate_all("all => all.map(a => a.getAttribute('href'))")
         paths = [f"{name}.html" for name in ("index", "changes", "rivals", "scaling", "runs")]
         paths += [f"runs/{entries[at].uid}.html" for at in (0, -1)]
-        for path in [*paths, f"{series[1]}?point=7", f"{series[0]}?point=7"]:
+        paths += ["comparisons.html", f"comparisons/{made.CONFIRMATION}.html"]
+        point = urlencode({"point": f"7{HOSTILE}"})
+        for path in [*paths, f"{series[1]}?{point}", f"{series[0]}?{point}"]:
             assert SHOWN in one.open(path).text_content("main"), path
             assert page.locator("img, [onerror], [onload], main b:empty").count() == 0
         assert "{{7*7}}" in page.inner_text(".readout")
         page.locator(".readout").get_by_text("compare with").click()
-        assert SHOWN in page.locator("#compared table").text_content()
+        assert SHOWN in page.locator("#compared table").first.text_content()
         assert page.locator("img").count() == 0
 
     if live:

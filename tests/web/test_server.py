@@ -10,7 +10,7 @@ from support.dashboards import client, commit, entry, items, store_of
 
 from trainpace.model.errors import TrainpaceError
 from trainpace.repo.git import Repo
-from trainpace.web.state import commit_links
+from trainpace.web.commits import commit_links
 
 PAGES = ("index", "changes", "compare", "rivals", "scaling", "runs")
 TOKEN = "ghp_" + "a1B2" * 9
@@ -29,7 +29,7 @@ def test_it_listens_on_loopback_and_only_reads(served, nightly):
         assert web.get("", headers={"host": "rebound.invalid"}).status_code == 400
         page = web.get("")
         script = web.get(re.search(r'script src="([^"]+)', page.text)[1])
-        assert page.headers["cache-control"] == "no-cache"
+        assert page.headers["cache-control"] == "no-store"
         assert "immutable" in script.headers["cache-control"]
     assert store_of(nightly).stamp() == stamp
 

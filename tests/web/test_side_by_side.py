@@ -8,28 +8,17 @@ from dataclasses import replace
 
 import pytest
 from support import dashboards as made
-from support.dashboards import client, commit, entry, items, lone, store_of
-from support.scripted import ScriptedExecutor, run_of
+from support.dashboards import client, commit, entry, items, lone, site_of, store_of, text_of
+from support.measured import SUITE, machine, measure
 
-from trainpace import Run, compare_by, compare_revisions, run_suite
-from trainpace.model.round import JobTraits, StepBreakdown, TurnRound
+from trainpace import compare_by, run_suite
+from trainpace.history.bisect import bisect
+from trainpace.measure.scale import stored_scaling
+from trainpace.publish.github import publish_github
+from trainpace.publish.review import PublishSettings
 from trainpace.report.comparison import comparison_page, headline
+from trainpace.report.documents import load_report
 from trainpace.report.formats import render
-from trainpace.web.site import write_site
-from trainpace.web.state import page_id
-
-SUITE = """
-[benchmark.net]
-command = "python train.py {precision}"
-matrix = { precision = ["fp32", "bf16"] }
-
-[benchmark.job]
-command = "python train.py"
-matrix = { devices = [1, 2] }
-metric.speedup.tolerance = "5%"
-"""
-# What the newer commit does to each case's step time.
-FACTORS = {"net[precision=fp32]": 1.095, "net[precision=bf16]": 0.6, "job[devices=1]": 0.5}
 
 
 @pytest.fixture
@@ -37,99 +26,106 @@ def commits(project):
     return [project.commit({"trainpace.toml": SUITE, "train.py": age}) for age in ("old", "new")]
 
 
-def machine(crash=False):
-    """A scripted one, with seeded noise. The work tree says which commit a job is of."""
-    chance = random.Random(0)
-
-    def launch(job, now=0):
-        is_new = (job.site.folder / "train.py").read_text() == "new"
-        if crash and is_new:
-            return Run(job.case.name, "oom", cause="no memory", log="/var/private/a.log", seconds=1)
-        seconds = 0.02 * (FACTORS.get(job.case.name, 1) if is_new else 1) * chance.gauss(1, 0.004)
-        run = run_of(job.case.name, {"step_time": seconds})
-        clocked = replace(run.metrics["step_time"], origin="clock")
-        return replace(run, metrics={"step_time": clocked}, last_step=400)
-
-    def pace(run):
-        return StepBreakdown(run.value("step_time"), 0, 0)
-
-    def take_turns(jobs, plan):
-        runs = [replace(launch(job), schedule="turns") for job in jobs]
-        return TurnRound(2, tuple(runs), tuple(map(pace, runs)))
-
-    return ScriptedExecutor(launch, 1.0, lambda job, run: JobTraits(pace(run)), take_turns)
-
-
-def measure(project, base, head, crash=False, **flags):
-    flags = {"schedule": "launches", "budget": 100, **flags}
-    return compare_revisions(base, head, project.options(pool=machine(crash), **flags))
-
-
 def as_in_the_terminal(report):
     results = json.loads("".join(render(report).text("json")))["results"]
     return [{k: v for k, v in r.items() if k != "log"} | {"side_by_side": True} for r in results]
 
 
-def text_of(page):
-    return " ".join(html.unescape(re.sub("<[^>]*>", " ", page.partition("<main")[2])).split())
-
-
-def assert_shows(page, report):
+def assert_shows(text, report):
     """Its verdict, and each row of the terminal's table but for the drawing."""
-    text, (table,) = text_of(page), comparison_page(report).tables
+    text, (table,) = " ".join(text.split()), comparison_page(report).tables
     assert headline(report) in text
     for row in (row for group in table.groups for row in group.rows):
         assert " ".join(" ".join(row.cells[:-1]).split()) in text
 
 
-@pytest.mark.parametrize(
-    ("flags", "verdict", "metric"),
-    [
-        ({"keywords": ["net"]}, "regression", None),
-        ({"keywords": ["job"]}, "regression", "speedup"),
-        ({"keywords": ["bf16"]}, "improvement", None),
-        ({"keywords": ["fp32"], "tolerance": 0.3}, "unchanged", None),
-        ({"keywords": ["fp32"], "accept": ["net"]}, "unchanged", None),
-        ({"keywords": ["fp32"], "schedule": "turns"}, "regression", None),
-        ({"keywords": ["fp32"], "crash": True}, "failed", None),
-    ],
-    ids=str,
-)
-def test_the_api_the_page_and_the_site_show_what_compare_reported(
-    project, commits, flags, verdict, metric
-):
-    report = measure(project, *commits, **flags)
-    assert (report.verdict, report.results[0].metric) == (verdict, metric or "step_time")
-    assert ("schedule" in flags) == (report.results[0].schedule == "turns")
-    api, query = client(project), dict(zip(("base", "head"), commits, strict=True))
-    answer = api.get("/api/compare", params=query).json()
-    assert (answer["items"], answer["verdict"]) == (as_in_the_terminal(report), verdict)
-    write_site(project / "site", project.options(), runs=0)
-    static = (project / f"site/compare/{page_id(*commits)}.html").read_text()
-    for page in (api.get("/compare.html", params=query).text, static):
-        assert_shows(page, report)
-        assert "Measured side by side" in page
-        assert "Not measured" not in page
-        assert "/var/private" not in page
+def comment_on(report, folder):
+    """From the saved report, as text without its Markdown."""
+    (folder / "report.json").write_text("".join(render(report).text("json")))
+    settings = PublishSettings(dry_run=True, env={})
+    preview = publish_github(load_report(folder / "report.json"), settings).preview
+    return html.unescape(re.sub(r"[`*\\]", "", preview).replace("|", " "))
 
 
-def test_a_comparison_is_shown_in_the_direction_in_which_it_was_measured(project, commits):
+# Each of these once gave the page another verdict than the terminal.
+KNOWN = [
+    ({"keywords": ["job"]}, "regression", "speedup"),
+    ({"keywords": ["bf16"]}, "improvement", "step_time"),
+    ({"keywords": ["fp32"], "tolerance": 0.3}, "unchanged", "step_time"),
+    ({"keywords": ["bf16"], "reverse": True}, "regression", "step_time"),
+    ({"keywords": ["fp32"], "crash": True}, "failed", "step_time"),
+]
+VARIED = {
+    "keywords": [[], ["net"], ["fp32"], ["job"], ["bf16", "devices=1"]],
+    "tolerance": [None, 0.001, 0.095, 0.3],
+    "accept": [[], ["net"]],
+    "strict": [False, True],
+    "rule_out": [None, 0.05],
+    "schedule": ["launches", "turns"],
+    "budget": [3, 100],
+    "reverse": [False, True],
+}
+
+
+def test_the_json_the_comment_the_api_the_page_and_the_site_agree(tab, project, tmp_path):
+    chance = random.Random(16)
+    drawn = [{name: chance.choice(values) for name, values in VARIED.items()} for _ in range(8)]
+    reports = {}
+    for number, flags in enumerate([*(flags for flags, _, _ in KNOWN), *drawn]):
+        files = ({"trainpace.toml": SUITE, "train.py": f"{age} {number}"} for age in ("old", "new"))
+        pair = tuple(map(project.commit, files))[:: -1 if flags.get("reverse") else 1]
+        given = {name: value for name, value in flags.items() if name != "reverse"}
+        reports[pair] = measure(project, *pair, **given)
+    outcomes = [(report.verdict, report.results[0].metric) for report in reports.values()]
+    assert outcomes[: len(KNOWN)] == [known[1:] for known in KNOWN]
+    assert len({verdict for verdict, _ in outcomes[len(KNOWN) :]}) >= 3
+
+    api, site = client(project), tab(site_of(project, runs=0))
+    listed = items(api, "comparisons")[::-1]
+    for ((base, head), report), summary in zip(reports.items(), listed, strict=True):
+        in_terminal = json.loads(
+            "".join(render(report).text("json")).replace('"/var/private/a.log"', "null")
+        )
+        stored = api.get(f"/api/comparisons/{summary['id']}").json()["report"]
+        assert stored | {"schema": 1} == in_terminal
+        assert (summary["verdict"], summary["headline"]) == (report.verdict, headline(report))
+        answer = api.get("/api/compare", params={"base": base, "head": head}).json()
+        assert (answer["items"], answer["verdict"]) == (as_in_the_terminal(report), report.verdict)
+        assert_shows(comment_on(report, tmp_path), report)
+        own, address = f"comparisons/{summary['id']}.html", f"compare.html?base={base}&head={head}"
+        pages = [api.get(f"/{path}").text for path in (own, address)]
+        pages.append((project / "a site" / own).read_text())
+        for text in (*map(text_of, pages), site.open(address).inner_text("#pair")):
+            assert_shows(text, report)
+            assert "Measured side by side" in text
+            assert "Not measured" not in text
+            assert "/var/private" not in text
+
+
+def test_a_comparison_is_shown_in_the_direction_in_which_it_was_measured(tab, project, commits):
     older, newer = commits
     report = measure(project, newer, older, keywords=["bf16"])
-    assert report.verdict == "regression"
-    api = client(project)
+    api, site = client(project), tab(site_of(project, runs=0))
     (link,) = re.findall(r'<li><a href="(compare[^"]*)', api.get("/compare.html").text)
     assert html.unescape(link) == f"compare.html?base={newer[:12]}&head={older[:12]}"
-    write_site(project / "site", project.options(), runs=0)
     for base, head in (commits, commits[::-1]):
-        served = api.get("/compare.html", params={"base": base, "head": head}).text
-        for page in (served, (project / f"site/compare/{page_id(base, head)}.html").read_text()):
-            assert_shows(page, report)
-            assert f"from {newer[:10]} to {older[:10]}" in page
+        address = f"compare.html?base={base}&head={head}"
+        for text in (text_of(api.get(f"/{address}").text), site.open(address).inner_text("#pair")):
+            assert_shows(text, report)
+            assert f"from {newer[:10]} to {older[:10]}" in text
+        assert site.page.input_value("[name=head]") == older[:12]
     # A program gets the direction that it asked for.
     answer = api.get("/api/compare", params={"base": older, "head": newer}).json()
     assert [(r["side_by_side"], r["change"] < 0) for r in answer["items"]] == [(False, True)]
     assert "swapped" in answer["notes"][0]
+
+
+def test_a_bisections_step_does_not_replace_what_compare_reported(project, commits):
+    report = measure(project, *commits, keywords=["fp32"], tolerance=0.3)
+    bisect(*commits, project.options(pool=machine(), keywords=["fp32"], schedule="launches"))
+    api, query = client(project), dict(zip(("base", "head"), commits, strict=True))
+    assert items(api, "compare", **query) == as_in_the_terminal(report)
+    assert ", bisection" in text_of(api.get("/compare.html", params=query).text)
 
 
 def test_each_case_has_its_newest_report_and_the_others_are_marked(project, commits):
@@ -175,6 +171,36 @@ def test_rivals_are_shown_as_compare_reported_them(project, commits):
     assert report.results[0].speedup()[0] == pytest.approx(1.095 / 0.6, rel=0.02)
     assert items(api, "rivals", by="precision") == as_in_the_terminal(report)
     assert "not measured" not in api.get("/rivals.html").text
+
+
+def test_rivals_that_took_turns_are_shown(project, commits):
+    options = project.options(pool=machine(), keywords=["net"], schedule="turns")
+    report = compare_by("precision", options)
+    store = store_of(project)
+    assert any(run.turns for run in store.find.of_case("net[precision=bf16]"))
+    assert items(client(project), "rivals", by="precision") == as_in_the_terminal(report)
+
+
+@pytest.mark.parametrize("later", ["old commit", "branch", "merged branch", "dirty", "--by"])
+def test_rivals_and_scaling_take_the_main_lines_newest_commit(project, commits, later):
+    project.git("switch", "-c", "side", commits[0])
+    project.commit({"side": ""})
+    project.git("switch", "main")
+    if later == "merged branch":
+        project.git("merge", "side", "-m", "merge")
+    options = project.options(pool=machine(), schedule="launches")
+    run_suite(options)
+    if later == "dirty":
+        project.write({"train.py": "old"})
+    else:
+        project.git("checkout", commits[0] if later == "old commit" else "side")
+    compare_by("precision", options) if later == "--by" else run_suite(options)
+    api = client(project)
+    (rival,) = items(api, "rivals", by="precision")
+    assert rival["speedup"] == pytest.approx(1.095 / 0.6, rel=0.02)
+    (curve,) = stored_scaling(options).curves
+    speedups = [items(api, "scaling")[1]["speedup"], curve.points[1].speedup]
+    assert speedups == [pytest.approx(1.0, rel=0.02)] * 2  # at the old commit it is 2
 
 
 def test_runs_that_share_a_seed_are_not_taken_for_a_round(project):

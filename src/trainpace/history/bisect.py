@@ -3,8 +3,9 @@
 `search.py` has the search itself. Here its two ends are found, and each step is made ready to run.
 """
 
+import contextlib
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -65,7 +66,7 @@ def bisect(
     cases, edits = _cases_of_both_ends(suite_of(good), suite, options)
     _refuse_unknown_metric(metric, cases)
     refuse_paths_into_checkout(cases, snapshot_commit(repo, bad))
-    with open_session(project, options) as session:
+    with _searching(project, options) as session:
         journal = _journal(session, (good, bad, cases, metric), restart)
         commits = _Commits(session, suite, suite_of, edits, (good, bad), Wanted(asked))
         trials = Trials(commits.measure, cases, metric, options, journal)
@@ -75,8 +76,9 @@ def bisect(
             answer, search = _with_package(answer, answer.confirmation, commits, trials, search)
         if not search.is_unfinished:
             journal.delete()
-    subject = repo.subject(answer.commit) if answer.commit else ""
-    return replace(answer, subject=subject, machine=commits.machine, command=options.command_line)
+        subject = repo.subject(answer.commit) if answer.commit else ""
+        ends = [Side(short_commit(commit), commit) for commit in (good, bad)]
+        return _stored(replace(answer, subject=subject, machine=commits.machine), ends, session)
 
 
 def bisect_package(
@@ -96,7 +98,7 @@ def bisect_package(
     suite = Suite((Case("command", command),)) if command else project.suite()
     cases = options.select(suite.cases)
     _refuse_unknown_metric(metric, cases)
-    with open_session(project, options) as session:
+    with _searching(project, options) as session:
         if command:
             checkout = in_place(Side(WORKING_TREE), options.folder, options.head_env)
         else:
@@ -113,17 +115,36 @@ def bisect_package(
         answer = search.find(steps.names[0], steps.names[-1])
         if not search.is_unfinished:
             journal.delete()
-    answer = replace(answer, commit=None, package=releases.package, release=answer.commit)
-    if answer.release and (trial := answer.confirmation):
-        change = PackageChange(releases.package, trial.base, trial.head)
-        others = [
-            str(each)
-            for each in trial.packages
-            if each.name != change.name and each.is_on_both_sides
-        ]
-        notes = [f"it came with {first_few(others)}"] if others else []
-        answer = replace(answer, packages=(change,), notes=(*answer.notes, *notes))
-    return replace(answer, machine=steps.machine, command=options.command_line)
+        answer = _of_releases(replace(answer, machine=steps.machine), releases.package)
+        ends = [Side(f"{releases.package} {steps.names[at]}") for at in (0, -1)]
+        return _stored(answer, ends, session)
+
+
+@contextlib.contextmanager
+def _searching(project: Project, options: Options) -> Iterator[Session]:
+    with open_session(project, options) as session:
+        session.occasion = replace(session.occasion, is_trial=True)
+        yield session
+
+
+def _stored(answer: Bisection, ends: Sequence[Side], session: Session) -> Bisection:
+    answer = replace(answer, command=session.options.command_line)
+    of_ends = Report((answer.trials[0].result,), tuple(ends), answer.machine, answer.command)
+    session.recorder().add_report(of_ends, replace(session.occasion, is_trial=False), answer)
+    return answer
+
+
+def _of_releases(answer: Bisection, package: str) -> Bisection:
+    """The search took each release for a commit."""
+    answer = replace(answer, commit=None, package=package, release=answer.commit)
+    if not (answer.release and (trial := answer.confirmation)):
+        return answer
+    others = [
+        str(each) for each in trial.packages if each.name != package and each.is_on_both_sides
+    ]
+    notes = [f"it came with {first_few(others)}"] if others else []
+    change = PackageChange(package, trial.base, trial.head)
+    return replace(answer, packages=(change,), notes=(*answer.notes, *notes))
 
 
 def _journal(session: Session, question: tuple[object, ...], restart: bool) -> BisectJournal:

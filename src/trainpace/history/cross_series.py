@@ -367,13 +367,12 @@ def _stopped(
             cause += "; if it is retired, `trainpace exclude` the runs that failed"
         return replace(checked, result=with_further_cause(left_open, cause))
     missing = replace(
-        with_context(without_head(result), last_good=None, first_bad=None, needs_confirming=False),
+        with_context(without_head(no_longer_suspect(result, cause)), needs_confirming=False),
         verdict="missing",
         base=result.head if result.base is None or checked.unjudged else result.base,
         gate=result.gate and not (checked.superseded and successors),
         limits=(),
         rounds=0,
-        cause=cause,
         warnings=(),
         tail=(),
         log=None,

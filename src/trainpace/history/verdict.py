@@ -176,10 +176,14 @@ def _against_baseline(
         result = with_context(result, packages=packages, same_code=same_code)
     result = warned(result, *_environment_warnings(history, series, result, base_point, bad))
     if good is not None and bad is not None and gate.better:
-        result = with_context(result, last_good=series.commits[good], first_bad=series.commits[bad])
+        result = with_context(
+            result,
+            last_good=series.commits[good],
+            first_bad=series.commits[bad],
+            first_bad_time=series.time(bad).isoformat(),
+        )
     if accepted is not None and result.verdict == "unchanged" and not oriented.change_points:
-        record = series.accepted[accepted].record
-        cause = f"accepted by {record.who} on {record.when:%Y-%m-%d}: {record.why}".rstrip(": ")
+        cause = series.accepted[accepted].sentence
         result = replace(result, accepted=True, cause=result.cause or cause)
     good_points = range(accepted or 0, base_point + 1)
     worse_loss = result.metric == LOSS and result.verdict == "regression"
@@ -349,7 +353,12 @@ def _without_a_number(history: History, series: TrackedSeries, result: Result) -
     if first < len(series) - 1:
         cause += f"; failing since {series.time(first):%Y-%m-%d}"
     last_good = series.commits[first - 1] if first else None
-    result = with_context(result, last_good=last_good, first_bad=series.commits[first])
+    result = with_context(
+        result,
+        last_good=last_good,
+        first_bad=series.commits[first],
+        first_bad_time=series.time(first).isoformat(),
+    )
     if stored:
         result = replace(result, tail=stored.run.tail, log=stored.run.log)
     return replace(result, verdict="failed", cause=cause)
@@ -385,5 +394,5 @@ def without_head(result: Result) -> Result:
 
 def no_longer_suspect(result: Result, cause: str) -> Result:
     """Inconclusive, and with no range of commits for --confirm to measure."""
-    result = with_context(result, last_good=None, first_bad=None)
+    result = with_context(result, last_good=None, first_bad=None, first_bad_time=None)
     return replace(result, verdict="inconclusive", cause=cause)

@@ -131,7 +131,7 @@ class Comparison:
             profiling_seconds=self._profiling_seconds or None,
             seconds=sum(each.seconds for each in passes),
         )
-        self._recorder.add_report(report)
+        self._recorder.add_report(report, self._session.occasion)
         return report
 
     def _package_changes(

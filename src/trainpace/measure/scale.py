@@ -1,7 +1,7 @@
 """scale --stored: curves from the main line's stored runs. Nothing is launched."""
 
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -12,6 +12,7 @@ from trainpace.model.metric import SPEEDS
 from trainpace.model.options import Options
 from trainpace.model.outcomes import Curve, Scaling, ScalingOverrides
 from trainpace.model.units import short_commit
+from trainpace.repo.git import CommitOrder
 from trainpace.stats.scaling import ScalingSamples, SizeRuns
 from trainpace.store.store import Store, open_store
 from trainpace.suite.project import Project
@@ -27,6 +28,7 @@ _Bases = dict[
 class _Stored:
     """A stored run of one size."""
 
+    rank: int  # of its version, in git's order
     time: int  # microseconds
     run: int
     case: str
@@ -52,8 +54,9 @@ def stored_scaling(
     """Each curve at the `last` newest commits that have two of its sizes. `instead_of` is a suite
     that was not found."""
     options = options or Options()
-    store = open_store(options, Project.find(options).root)
-    curves = stored_curves(store, options, overrides, last) if store else []
+    project = Project.find(options)
+    store, order = open_store(options, project.root), CommitOrder(project.repo)
+    curves = stored_curves(store, order, options, overrides, last) if store else []
     no_suite = f"there is no {instead_of.name}" if instead_of else None
     if not curves:
         chosen = " that -k and --machine choose" if options.keywords or options.machine else ""
@@ -67,7 +70,11 @@ def stored_scaling(
 
 
 def stored_curves(
-    store: Store, options: Options, overrides: ScalingOverrides | None, last: int
+    store: Store,
+    order: CommitOrder,
+    options: Options,
+    overrides: ScalingOverrides | None = None,
+    last: int = 1,
 ) -> list[Curve]:
     by_curve: dict[str, set[_Stored]] = defaultdict(set)
     bases: _Bases = {}
@@ -78,7 +85,7 @@ def stored_curves(
     ):
         kept = track.take(~track.excluded)
         by_curve[without_topology(track.case)].update(
-            _Stored(time, run, track.case, track.machine, commit)
+            _Stored(0, time, run, track.case, track.machine, commit)
             for time, run, commit in zip(
                 kept.times.tolist(), kept.runs.tolist(), kept.commits, strict=True
             )
@@ -90,8 +97,17 @@ def stored_curves(
         _curve(store, name, chosen, overrides, leaves_out)
         for name, runs in sorted(by_curve.items())
         if any(options.selects(case) for case in {run.case for run in runs})
-        for chosen, leaves_out in _belonging_together(sorted(runs, reverse=True), bases, last)
+        for chosen, leaves_out in _belonging_together(_newest_first(runs, order), bases, last)
     ]
+
+
+def _newest_first(runs: Collection[_Stored], order: CommitOrder) -> list[_Stored]:
+    """By git, so that a later run of an old commit does not pass for the newest code."""
+    names = order.names(run.commit for run in runs if run.commit)
+    by_time = [replace(run, commit=names.get(run.commit or "")) for run in sorted(runs)]
+    versions = list(dict.fromkeys(run.version for run in by_time))
+    ranks = {versions[index]: rank for rank, index in enumerate(order.arrange(versions))}
+    return sorted((replace(run, rank=ranks[run.version]) for run in by_time), reverse=True)
 
 
 def _belonging_together(

@@ -20,6 +20,7 @@ from trainpace.model.errors import TrainpaceError
 from trainpace.model.options import Options
 from trainpace.repo import venv
 from trainpace.repo.builds import BuildCache
+from trainpace.repo.occasion import current_occasion
 from trainpace.store.database import ignore_itself
 from trainpace.store.store import RunQueue, create_store
 from trainpace.suite.project import Project
@@ -30,6 +31,7 @@ class Session:
 
     def __init__(self, project: Project, options: Options, stack: contextlib.ExitStack) -> None:
         self.project, self.options, self.stack = project, options, stack
+        self.occasion = current_occasion(project.repo)
         self.store = create_store(options, project.root)
         stack.callback(self.store.trim_logs)
         self._queue = stack.enter_context(contextlib.closing(RunQueue(self.store)))

@@ -14,9 +14,10 @@ from trainpace.execute.job import Executor, Job
 from trainpace.model.case import Case
 from trainpace.model.comparison import Report, Side
 from trainpace.model.errors import TrainpaceError
+from trainpace.model.history import Bisection
 from trainpace.model.machine import Machine, RunEnvironment
 from trainpace.model.options import Progress
-from trainpace.model.round import Round, StoredReport, new_uid
+from trainpace.model.round import Occasion, Round, StoredReport, new_uid
 from trainpace.model.run import Context, Run
 from trainpace.model.secrets import remember
 from trainpace.repo.worktree import WorkTree
@@ -144,8 +145,10 @@ class Recorder:
     def add_round(self, round: Round) -> None:
         self._store(round)
 
-    def add_report(self, report: Report) -> None:
-        self._store(StoredReport(self.comparison, datetime.now(UTC), report))
+    def add_report(
+        self, report: Report, occasion: Occasion, bisection: Bisection | None = None
+    ) -> None:
+        self._store(StoredReport(self.comparison, datetime.now(UTC), report, occasion, bisection))
 
     def machine_of(self, variants: Iterable[Variant]) -> Machine:
         machines = (variant.machines[-1] for variant in variants if variant.machines)

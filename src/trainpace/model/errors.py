@@ -26,6 +26,10 @@ def refusing_without_unix() -> Iterator[None]:
         ) from None
 
 
+class NotFound(TrainpaceError):
+    """What was asked for is not in the store."""
+
+
 def first_few(names: Collection[str], most: int = MOST_NAMED) -> str:
     """A list for a message, with how many were left out."""
     more = f" and {len(names) - most:,} more" if len(names) > most else ""

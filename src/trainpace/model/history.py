@@ -176,6 +176,11 @@ class Accepted:
     level: AcceptedLevel
     record: Acceptance
 
+    @property
+    def sentence(self) -> str:
+        record = self.record
+        return f"accepted by {record.who} on {record.when:%Y-%m-%d}: {record.why}".rstrip(": ")
+
 
 @dataclass(frozen=True)
 class TrackHead:
@@ -296,6 +301,18 @@ class ChangeGroup:
     time: datetime
     previous_commit: str | None
     changes: tuple[Change, ...]
+
+    @property
+    def last_drift(self) -> Change | None:
+        """Of a group of drifts, the one that ends last."""
+        is_drift = self.changes[0].kind == "drift"
+        return max(self.changes, key=lambda change: change.last_time) if is_drift else None
+
+    @property
+    def ends(self) -> tuple[str | None, str | None]:
+        """The two commits that its heading names."""
+        drift = self.last_drift
+        return (self.commit, drift.last_commit) if drift else (self.previous_commit, self.commit)
 
 
 @dataclass(frozen=True)

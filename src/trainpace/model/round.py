@@ -7,6 +7,7 @@ from datetime import datetime
 from typing import Literal
 
 from trainpace.model.comparison import Report
+from trainpace.model.history import Bisection
 from trainpace.model.run import Run, Schedule, StepScale
 
 # Taking turns: what is known of a job beforehand, the plan, and what a round of it gave.
@@ -185,9 +186,29 @@ def counted(rounds: Sequence[Round]) -> list[Round]:
 
 
 @dataclass(frozen=True)
+class PullRequest:
+    """A pull request on GitHub, or a merge request on GitLab."""
+
+    forge: Literal["github", "gitlab"]
+    number: int
+    title: str = ""
+
+
+@dataclass(frozen=True)
+class Occasion:
+    """What a comparison was made for, which its report does not say."""
+
+    branch: str = ""  # that was checked out, or that the pull request comes from
+    pull_request: PullRequest | None = None
+    is_trial: bool = False  # a step of a bisection, under that search's own gate and tolerance
+
+
+@dataclass(frozen=True)
 class StoredReport:
-    """A comparison's report, as it was given."""
+    """A comparison's report, as it was given; or a bisection, with a report of its two ends."""
 
     uid: str  # its rounds' `comparison`
     time: datetime  # with a zone
     report: Report
+    occasion: Occasion = Occasion()
+    bisection: Bisection | None = None

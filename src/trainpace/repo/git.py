@@ -273,18 +273,29 @@ class CommitOrder:
 
     def __init__(self, repo: Repo | None) -> None:
         self._repo = repo
-        line = _first_parents(repo) if repo else []
-        self._places = {commit: place for place, commit in enumerate(line)}
+        self._main_line, beyond = _first_parents(repo) if repo else ([], [])
+        # The odd places are left for the branches that were merged.
+        self._places = {commit: 2 * at for at, commit in enumerate(self._main_line + beyond)}
         self._hashes = sorted(self._places)
 
     def place(self, name: str) -> int | None:
-        """How far along the line a hash, short hash or tag is; None if it is not on it."""
-        return self._places.get(self._full_hash(name) or "")
+        """How far along the line a hash, short hash or tag is; None if it is not on it.
+
+        A merged branch's commits stand just before their merge.
+        """
+        if commit := self._full_hash(name):
+            return self._places[commit]
+        return self._merged.get(name) if len(name) in _FULL_LENGTHS else None
 
     def places(self, names: Sequence[str | None]) -> Ints:
         """As `place`, with UNKNOWN for those that are not on the line."""
-        hashes = (self._full_hash(name or "") or "" for name in names)
-        return np.array([self._places.get(commit, UNKNOWN) for commit in hashes], np.int64)
+        places = (self.place(name or "") for name in names)
+        return np.array([UNKNOWN if place is None else place for place in places], np.int64)
+
+    def is_on_main(self, name: str) -> bool:
+        """False for the commits of a branch that is only checked out."""
+        place = self.place(name)
+        return place is not None and (place < 2 * len(self._main_line) or not self._main_line)
 
     def names(self, stored: Iterable[str]) -> dict[str, str]:
         """One name for each commit, however it was spelt: its full hash, where that is known."""
@@ -300,10 +311,26 @@ class CommitOrder:
     def _full_hash(self, name: str) -> str | None:
         if name in self._places:
             return name
-        return _completed(name, self._hashes) or self._tags.get(name)
+        return _completed(name, self._hashes) or self.tags.get(name)
 
     @functools.cached_property
-    def _tags(self) -> dict[str, str]:
+    def _merged(self) -> dict[str, int]:
+        """The place of each commit that came to the main line through a merge's other parent."""
+        if not (self._repo and self._main_line):
+            return {}
+        lines = self._repo.ask("rev-list", "--parents", self._main_line[-1], "--") or ""
+        parents = {commit: rest for commit, *rest in map(str.split, lines.splitlines())}
+        places: dict[str, int] = {}
+        for merge in self._main_line:
+            waiting = parents.get(merge, [])[1:]
+            while waiting:
+                if (commit := waiting.pop()) not in self._places and commit not in places:
+                    places[commit] = self._places[merge] - 1
+                    waiting += parents.get(commit, ())
+        return places
+
+    @functools.cached_property
+    def tags(self) -> dict[str, str]:
         """The commit of each tag that is on the line."""
         if not (self._repo and self._places):
             return {}
@@ -322,14 +349,14 @@ def in_order(places: Ints) -> Ints:
     return np.argsort(reached, kind="stable")
 
 
-def _first_parents(repo: Repo) -> list[str]:
-    """Oldest first. The checkout may be behind the main branch, or on none."""
+def _first_parents(repo: Repo) -> tuple[list[str], list[str]]:
+    """The main branch's, and those that the checkout has beyond it. Oldest first."""
     flags = ("--first-parent", "--topo-order", "--reverse", "--ignore-missing")
     branches = repo.main_branches()
     main_line = repo.ask("rev-list", *flags, *branches, "--") if branches else None
     # A branch that main has merged is no part of main's line, even while it is checked out.
     beyond = repo.ask("rev-list", *flags, "HEAD", *(f"^{name}" for name in branches), "--")
-    return (main_line or "").split() + (beyond or "").split()
+    return (main_line or "").split(), (beyond or "").split()
 
 
 def _completed(name: str, hashes: Sequence[str]) -> str | None:

@@ -1,6 +1,8 @@
 """Figures: their model, their sketch in SVG, and those of each kind of result."""
 
 import math
+import re
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -34,6 +36,7 @@ MIN_SPAN = 0.04
 SIDE = 200  # of the square that a sketch is drawn in, which is then stretched over its box
 _SKETCH_POINTS = 300  # of each line; about one for every other pixel
 _SKETCH_MARKS = 100
+_HASH = re.compile("[0-9a-f]+")
 _FLAMES = "Where a step's time goes"
 _DIGITS = 7  # of the numbers in a page; more than an axis or a readout shows
 
@@ -140,6 +143,26 @@ def title_with_unit(metric: str, unit: str) -> str:
     return metric if unit in ("", "s", "MiB", "%") else f"{metric} in {unit}"
 
 
+def abbreviate(commit: str) -> str:
+    """A hash that is still long enough to find its commit. Any other name is kept."""
+    return commit[:12] if _HASH.fullmatch(commit) else commit
+
+
+def point_addresses(commits: Sequence[str | None], times: Sequence[str]) -> list[str]:
+    """What a link calls each point of a history, whatever is added or excluded around it.
+
+    That is its commit. Where that is not enough, its time follows an @, and then a number.
+    """
+    sizes, seen = Counter(commits), Counter[str]()
+    addresses = []
+    for commit, time in zip(commits, times, strict=True):
+        address = abbreviate(commit or "")
+        address += "" if commit and sizes[commit] == 1 else "@" + time.replace(" ", "T")
+        seen[address] += 1
+        addresses.append(address if seen[address] == 1 else f"{address}@{seen[address]}")
+    return addresses
+
+
 def thinned(x: Floats, y: Floats, max_points: int) -> tuple[Floats, Floats]:
     """About `max_points` at most. Each stretch keeps its extremes, so that no stall is lost."""
     if len(x) <= max_points:
@@ -170,11 +193,19 @@ def chart_data(chart: Chart) -> dict[str, Any]:
         "bands": [{key: _numbers(row) for key, row in vars(band).items()} for band in chart.bands],
         "marks": [{**vars(mark), "name": MARK_NAMES[mark.kind]} for mark in chart.marks],
         "warmup": chart.warmup,
-        "stamps": vars(chart.stamps) if chart.stamps else None,
+        "stamps": chart.stamps and _stamp_data(chart.stamps),
         "ticks": list(chart.ticks.items()),
         "fromZero": chart.from_zero,
         "leastSpan": MIN_SPAN,
     }
+
+
+def _stamp_data(stamps: PointLabels) -> dict[str, Any]:
+    """`addresses` has only those that are more than their commit, by their index."""
+    commits = [commit and abbreviate(commit) for commit in stamps.commits]
+    addresses = enumerate(point_addresses(stamps.commits, stamps.times))
+    longer = {index: address for index, address in addresses if address != commits[index]}
+    return {**vars(stamps), "commits": commits, "addresses": longer}
 
 
 def _numbers(values: Floats | Sequence[float] | None) -> list[float | None] | None:

@@ -23,6 +23,7 @@ from trainpace.model.units import (
 )
 from trainpace.report.causes import reasons
 from trainpace.report.page import (
+    ACCEPTED,
     MARKS,
     Column,
     Fact,
@@ -503,7 +504,7 @@ def verdict_label(result: Result) -> tuple[str, Tone]:
     """A result's verdict as a table words it. Only one that has a say gets a colour."""
     mark, tone = MARKS[result.verdict]
     if result.accepted and result.verdict == "regression":
-        return "! accepted", "doubt"
+        return ACCEPTED
     if result.accepted and result.verdict == "inconclusive":
         return "? inconclusive, accepted", "doubt"
     if result.is_alarming:
@@ -619,7 +620,7 @@ def _reasons(result: Result) -> list[Reason]:
 
 def _remarks(result: Result) -> list[str]:
     is_explained = result.matters or result.limits or result.is_alarming or result.exact is False
-    remarks = [result.cause or "", _onset(result)] if is_explained else []
+    remarks = [result.cause or "", onset(result)] if is_explained else []
     return remarks + [_limit_text(check) for check in result.limits if check.state != "broken"]
 
 
@@ -627,7 +628,8 @@ def _is_guard(result: Result) -> bool:
     return result.gate and result.role == "guard"
 
 
-def _onset(result: Result) -> str:
+def onset(result: Result) -> str:
+    """Where in its history a result of `check` went bad."""
     history = result.standing
     if history.culprit:
         return f"the commit that did it: {short_commit(history.culprit)}"

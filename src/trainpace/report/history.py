@@ -37,6 +37,7 @@ from trainpace.report.documents import (
     result_document,
 )
 from trainpace.report.page import (
+    ACCEPTED,
     MARKS,
     Column,
     Group,
@@ -170,8 +171,7 @@ def changes_csv(changes: Changes) -> Iterator[str]:
 
 def _finding_group(finding: ChangeGroup, several_machines: bool) -> Group:
     title = f"{finding.time:%Y-%m-%d} {short_commit(finding.commit)}".strip()
-    if finding.changes[0].kind == "drift":
-        last = max(finding.changes, key=lambda change: change.last_time)
+    if last := finding.last_drift:
         end = f"{last.last_time:%Y-%m-%d} {short_commit(last.last_commit)}".strip()
         title = f"drift from {title} to {end}"
     elif finding.previous_commit and finding.previous_commit == finding.commit:
@@ -191,13 +191,18 @@ def _finding_group(finding: ChangeGroup, several_machines: bool) -> Group:
     )
 
 
-def _change_row(change: Change, finding: ChangeGroup, several_machines: bool) -> Row:
-    mark, tone = MARKS[change.verdict]
-    label = f"{mark} {'changed' if change.verdict == 'inconclusive' else change.verdict}"
+def change_label(change: Change) -> tuple[str, Tone]:
+    """A change's verdict as a table words it."""
     if change.twin:
-        label, tone = "  in other units", "quiet"
-    elif change.accepted:
-        label, tone = "! accepted", "plain"
+        return "  in other units", "quiet"
+    if change.accepted:
+        return ACCEPTED
+    mark, tone = MARKS[change.verdict]
+    return f"{mark} {'changed' if change.verdict == 'inconclusive' else change.verdict}", tone
+
+
+def _change_row(change: Change, finding: ChangeGroup, several_machines: bool) -> Row:
+    label, tone = change_label(change)
     remarks = [change.cause] if change.cause else []
     if change.kind == "step" and change.commit != finding.commit:
         first = short_commit(change.commit) or f"{change.time:%Y-%m-%d}"

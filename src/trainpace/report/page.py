@@ -28,6 +28,7 @@ MARKS: dict[Verdict, tuple[str, Tone]] = {
     "improvement": ("✓", "good"),
     "unchanged": ("=", "plain"),
 }
+ACCEPTED: tuple[str, Tone] = "! accepted", "doubt"
 _CONTROL = re.compile(
     "[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]"
 )

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import replace
 from datetime import datetime
-from typing import Any
+from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 
@@ -23,6 +23,32 @@ _WHOLE_PER_READ = 100
 
 _LISTED = sa.select(runs, environments.c.machine).join(environments)
 _NEWEST_FIRST = runs.c.time_us.desc(), runs.c.id.desc()
+
+
+class Word(NamedTuple):
+    """One word of a search, as the runs that have it: in a name, or in their commit or uid."""
+
+    cases: Collection[str]
+    machines: Collection[str]
+    of_hash: str = ""
+
+
+class RunFilter(NamedTuple):
+    """What a run must have. A field at its default lets all pass."""
+
+    cases: Collection[str] | None = None
+    commits: Collection[str] = ()
+    status: str = ""
+    words: Sequence[Word] = ()
+
+
+class ListedReport(NamedTuple):
+    """What is known of a stored report without reading it."""
+
+    uid: str
+    base: str | None  # these two are set if it is of two clean commits
+    head: str | None
+    axis: str | None  # of `compare --by`
 
 
 class Queries:
@@ -89,20 +115,22 @@ class Queries:
         query = _LISTED.where(~runs.c.mainline).order_by(runs.c.id.desc()).limit(count)
         return self._listed(query)[::-1]
 
-    def newest(self, cases: Collection[str] | None, count: int) -> list[ListedRun]:
+    def with_ids(self, ids: Iterable[int]) -> list[ListedRun]:
+        return self._meeting(*map(runs.c.id.in_, in_batches(list(ids))))
+
+    def count(self, which: RunFilter) -> int:
+        return int(self._column(sa.select(sa.func.count(runs.c.id)).where(self._passing(which)))[0])
+
+    def newest(self, which: RunFilter, part: slice) -> list[ListedRun]:
         """Newest first. The ids are sorted alone, which is faster than whole rows."""
-        ids = sa.select(runs.c.id).where(self._on_machine(), self._of_cases(cases))
-        chosen = runs.c.id.in_(ids.order_by(*_NEWEST_FIRST).limit(count).correlate(None))
+        ids = sa.select(runs.c.id).where(self._passing(which)).order_by(*_NEWEST_FIRST)
+        chosen = runs.c.id.in_(ids.slice(part.start, part.stop).correlate(None))
         return self._listed(_LISTED.where(chosen).order_by(*_NEWEST_FIRST))
 
-    def page(
-        self, cases: Collection[str] | None, commits: Collection[str] | None, part: slice
-    ) -> tuple[list[ListedRun], int]:
-        """Some, and how many there are. In the order stored, pages stay put as runs are added."""
-        chosen = self._of_cases(cases), runs.c.commit_id.in_(commits) if commits else sa.true()
-        count = sa.select(sa.func.count(runs.c.id)).where(self._on_machine(), *chosen)
-        query = _LISTED.where(*chosen).order_by(runs.c.id).slice(part.start, part.stop)
-        return self._listed(query), self._column(count)[0]
+    def page(self, which: RunFilter, part: slice) -> list[ListedRun]:
+        """In the order stored, so that pages stay put as runs are added."""
+        query = _LISTED.where(self._passing(which)).order_by(runs.c.id)
+        return self._listed(query.slice(part.start, part.stop))
 
     # Whole runs.
 
@@ -186,17 +214,21 @@ class Queries:
 
     # Reports.
 
-    def reports_of_commits(
-        self, base: Collection[str] | None = None, head: Collection[str] | None = None
-    ) -> Iterator[StoredReport]:
-        """Those that compare two clean commits, newest first: these two, or else any."""
-        if base is None or head is None:
-            return self._reports(reports.c.base_commit != reports.c.head_commit)
-        return self._reports(reports.c.base_commit.in_(base) & reports.c.head_commit.in_(head))
+    def listed_reports(self) -> list[ListedReport]:
+        """Newest first."""
+        query = sa.select(*reports.c["uid", "base_commit", "head_commit", "axis"])
+        order = reports.c.time_us.desc(), reports.c.id.desc()
+        return list(map(ListedReport._make, self._database.rows(query.order_by(*order))))
 
-    def reports_by_axis(self, axis: str) -> Iterator[StoredReport]:
-        """Those of `compare --by`, newest first."""
-        return self._reports(reports.c.axis == storable(axis))
+    def report(self, uid: str) -> StoredReport | None:
+        records = self._column(sa.select(reports.c.record).where(reports.c.uid == storable(uid)))
+        return rows.report_of(records[0]) if records else None
+
+    def comparison_of(self, round_uid: str) -> str | None:
+        """The uid that the round's report has, if there is one."""
+        table = schema.rounds
+        query = sa.select(table.c.comparison).where(table.c.uid == round_uid)
+        return next(iter(self._column(query)), None)
 
     @functools.cached_property
     def excluded_from_reports(self) -> dict[str, set[str]]:
@@ -209,13 +241,6 @@ class Queries:
             for comparison, case in self._database.rows(query.where(runs.c.uid.in_(uids))):
                 cases[comparison].add(self.annotations.name(case))
         return dict(cases)
-
-    def _reports(self, condition: sa.ColumnElement[bool]) -> Iterator[StoredReport]:
-        order = reports.c.time_us.desc(), reports.c.id.desc()
-        ids = self._column(sa.select(reports.c.id).where(condition).order_by(*order))
-        for batch in in_batches(ids, _WHOLE_PER_READ):
-            query = sa.select(reports.c.record).where(reports.c.id.in_(batch)).order_by(*order)
-            yield from filter(None, map(rows.report_of, self._column(query)))
 
     def _column(self, query: sa.Select[Any]) -> list[Any]:
         return [row[0] for row in self._database.rows(query)]
@@ -231,6 +256,18 @@ class Queries:
             return sa.true()
         names = [name for case in cases for name in self.annotations.names(storable(case))]
         return runs.c.case_name.in_(names)
+
+    def _passing(self, which: RunFilter) -> sa.ColumnElement[bool]:
+        conditions = [self._on_machine(), self._of_cases(which.cases)]
+        conditions += [runs.c.commit_id.in_(which.commits)] if which.commits else []
+        conditions += [runs.c.status == storable(which.status)] if which.status else []
+        for word in which.words:
+            places = [self._of_cases(word.cases), *map(self._machines.ran_on, word.machines)]
+            if part := storable(word.of_hash):
+                columns = runs.c.commit_id, runs.c.uid
+                places += (column.icontains(part, autoescape=True) for column in columns)
+            conditions.append(sa.or_(*places))
+        return sa.and_(*conditions)
 
     def _meeting(self, *conditions: sa.ColumnElement[bool]) -> list[ListedRun]:
         listed = [run for condition in conditions for run in self._listed(_LISTED.where(condition))]

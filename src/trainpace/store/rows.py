@@ -170,6 +170,8 @@ def record_columns(kind: str, record: dict[str, Any]) -> dict[str, Any]:
         return {"comparison": storable(round_of(record).comparison)}
     stored = load(StoredReport, record, new_words=True)
     report = stored.report
+    if stored.bisection and not stored.bisection.trials:
+        raise ValueError("a bisection has no trials")
     commits = [storable(side.commit) for side in report.sides if side.commit and not side.dirty]
     is_of_commits = len(commits) == len(report.sides) == 2 and report.by is None
     return {

@@ -30,7 +30,14 @@ from trainpace.model.history import (
     from_microseconds,
     to_microseconds,
 )
-from trainpace.model.metric import OBJECTIVE, STEP_TIME, Better
+from trainpace.model.metric import (
+    GPU_MEMORY,
+    GPU_UTILISATION,
+    HOST_MEMORY,
+    OBJECTIVE,
+    STEP_TIME,
+    Better,
+)
 from trainpace.model.run import Basis, Status
 from trainpace.store.database import Database, in_batches
 from trainpace.store.names import MachineNames, NameFilter, admits, read_annotations
@@ -53,6 +60,7 @@ _pack_record = struct.Struct("<iqdB16s").pack
 _STATUSES: tuple[Status, ...] = typing.get_args(Status)  # a record has the index, so never reorder
 _STATUS_CODES: dict[str, int] = {status: code for code, status in enumerate(_STATUSES)}
 _NO_METRIC = ""  # of a run that ended before it had any
+_SAMPLED = (GPU_MEMORY, GPU_UTILISATION, HOST_MEMORY)  # even a job that prints nothing has these
 _BEFORE_BASIS = "\x1f"  # ASCII's unit separator
 _KEY = ("case_name", "machine", "metric", "unit", "better", "crashed")
 
@@ -374,15 +382,19 @@ def _with_crashes(finished: list[_Entries], crashed: list[_Entries]) -> list[_En
     """A crash shows in every series of its case, but those with a result of that very moment.
 
     A metric that only crashed runs have is no series, unless its crash would then show nowhere.
+    If no run has finished, the crash is that of the step time, unless the job printed a figure.
     Of a metric's several bases, only the one that it had at the time shows the crash.
     """
     every = list(finished)
     results = [set(entries.moments()) for entries in finished]
-    for crashes in sorted(crashed, key=lambda crashes: crashes.metric != STEP_TIME):
+    for crashes in sorted(crashed, key=lambda c: (c.metric != STEP_TIME, c.metric in _SAMPLED)):
         hidden = any(all(moment in moments for moments in results) for moment in crashes.moments())
         is_new = all(entries.metric != crashes.metric for entries in every)
         if is_new and (not every or (hidden and finished)):
-            every.append(_Entries(crashes.blocks, crashes.records[:0], []))
+            its_blocks = crashes.blocks
+            if not finished and crashes.metric in _SAMPLED:
+                its_blocks = [block._replace(metric=_NO_METRIC) for block in its_blocks]
+            every.append(_Entries(its_blocks, crashes.records[:0], []))
     result_times: dict[str, dict[Basis, list[int]]] = defaultdict(lambda: defaultdict(list))
     for entries in finished:
         result_times[entries.metric][entries.basis] += entries.records["time"].tolist()

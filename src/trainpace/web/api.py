@@ -15,6 +15,7 @@ from fastapi.responses import PlainTextResponse, Response
 from pydantic import Field
 
 from trainpace.model.comparison import Report, Result, Verdict
+from trainpace.model.errors import NotFound
 from trainpace.model.history import ChangeGroup, Changes, ListedRun
 from trainpace.model.machine import Machine
 from trainpace.model.metric import Better
@@ -26,14 +27,20 @@ from trainpace.report.documents import (
     fields_of,
     json_text,
     measurement_document,
+    report_document,
     result_document,
 )
-from trainpace.report.history import changes_document
+from trainpace.report.history import bisect_document, changes_document
 from trainpace.report.runs import scaling_points
 from trainpace.web.charts import point_rows
-from trainpace.web.comparisons import NOT_SIDE_BY_SIDE, compare_commits, rivalries, was_measured
+from trainpace.web.listing import MAX_SEARCH, Search, matching, run_filter
 from trainpace.web.pages import Pages
-from trainpace.web.state import NotFound, SeriesStatus, axes_of
+from trainpace.web.pairs import compare_commits, was_measured
+from trainpace.web.reports import Kind, Summary, summary_of
+from trainpace.web.rivals import rivalries
+from trainpace.web.run_page import read_log
+from trainpace.web.state import SeriesStatus, axes_of
+from trainpace.web.unpaired import NOT_SIDE_BY_SIDE
 
 Item = TypeVar("Item")
 # Lends the pages of the store as it is now.
@@ -214,6 +221,14 @@ class WholeRun(Answer, RunItem):
 
 
 @dataclass(frozen=True)
+class WholeComparison(Summary):
+    """A stored comparison or bisection."""
+
+    report: Annotated[dict[str, Any], Field(description="The JSON of `compare`, or of `bisect`")]
+    schema: Literal[1] = 1
+
+
+@dataclass(frozen=True)
 class Paging:
     """The part of a list that a request asks for."""
 
@@ -251,6 +266,7 @@ class Paging:
 
 Page = Annotated[Paging, Depends()]
 Text = Annotated[str, Query(description="Part of a case's name")]
+Words = Annotated[str, Query(max_length=MAX_SEARCH, description="Words that must all be found")]
 Revision = Annotated[str, Query(description="A stored commit, its start, or a tag")]
 
 
@@ -259,7 +275,7 @@ def api_routes(now: Now) -> APIRouter:
         status: {"model": Refusal, "description": text} for status, text in _REFUSALS.items()
     }
     router = APIRouter(prefix="/api", responses=responses)
-    for add_routes in (_add_history, _add_runs, _add_comparisons):
+    for add_routes in (_add_history, _add_runs, _add_reports, _add_comparisons):
         add_routes(router, now)
     return router
 
@@ -336,14 +352,25 @@ def _add_history(router: APIRouter, now: Now) -> None:
 
 def _add_runs(router: APIRouter, now: Now) -> None:
     @router.get("/runs", response_model=Paged[RunItem])
-    def runs(page: Page, case: str = "", commit: Revision = "") -> Response:
+    def runs(
+        page: Page,
+        case: str = "",
+        commit: Revision = "",
+        q: Words = "",
+        status: Status | None = None,
+    ) -> Response:
         """The runs of every branch, in the order stored."""
         with now() as pages:
-            state = pages.state
-            cases = list(filter(state.options.selects, [case])) if case else state.chosen_cases
-            commits = state.commits.find(commit).spellings if commit else None
-            listed, total = state.runs.page(cases, commits, page.part) if state.runs else ([], 0)
-        return page.answer(list(map(RunItem.of, listed)), total)
+            state, queries = pages.state, pages.state.runs
+            which = run_filter(state, Search(q, filters={"status": status or ""}))
+            if case:
+                which = which._replace(cases=list(filter(state.options.selects, [case])))
+            if commit:
+                which = which._replace(commits=state.commits.find(commit).spellings)
+            listed = queries.page(which, page.part) if queries else []
+            return page.answer(
+                list(map(RunItem.of, listed)), queries.count(which) if queries else 0
+            )
 
     @router.get("/runs/{id}", response_model=WholeRun)
     def one_run(id: str) -> Response:
@@ -361,10 +388,30 @@ def _add_runs(router: APIRouter, now: Now) -> None:
         with now() as pages:
             state, run = pages.state, pages.state.run(id)[1].run
         of_rank = (summary.get("log") for summary in run.ranks if summary.get("rank") == rank)
-        log = state.log(run.log if rank is None else next(of_rank, None))
+        log = read_log(state, run.log if rank is None else next(of_rank, None))
         if log is None:
             raise NotFound("the store has no log of this run")
         return PlainTextResponse(log.text)
+
+
+def _add_reports(router: APIRouter, now: Now) -> None:
+    @router.get("/comparisons", response_model=Paged[Summary])
+    def comparisons(
+        page: Page, q: Words = "", kind: Kind | None = None, verdict: Verdict | None = None
+    ) -> Response:
+        """Every stored comparison, pull request and bisection, newest first."""
+        search = Search(q, filters={"kind": kind or "", "verdict": verdict or ""})
+        with now() as pages:
+            return page.answer_from(matching(pages.reports.summaries(), search))
+
+    @router.get("/comparisons/{id}", response_model=WholeComparison)
+    def one_comparison(id: str) -> Response:
+        """One of them, with all that its command reported."""
+        with now() as pages:
+            stored = pages.reports.find(id)
+        bisection = stored.bisection
+        report = bisect_document(bisection) if bisection else report_document(stored.report)
+        return _json(vars(summary_of(stored)) | {"report": report})
 
 
 def _add_comparisons(router: APIRouter, now: Now) -> None:
@@ -382,8 +429,8 @@ def _add_comparisons(router: APIRouter, now: Now) -> None:
             before, after = map(pages.state.commits.find, (base, head))
             if before == after:
                 raise HTTPException(422, "base and head are the same commit")
-            comparisons = compare_commits(pages.state, before, after)
-            is_swapped = was_measured(pages.state, after, before)
+            comparisons = compare_commits(pages.state, pages.reports, before, after)
+            is_swapped = was_measured(pages.reports, after, before)
         notes = (
             ["`compare` measured these commits with base and head swapped"] if is_swapped else []
         )
@@ -396,9 +443,9 @@ def _add_comparisons(router: APIRouter, now: Now) -> None:
             if by not in pages.axes:
                 axes = ", ".join(pages.axes)
                 raise NotFound(f"no stored cases differ on '{by}'; they do on: {axes}")
-            every = rivalries(pages.state, by, pages.axes[by])
-        notes = [] if all(rivalry.side_by_side for rivalry in every) else [NOT_SIDE_BY_SIDE]
-        return page.results([(rivalry.report, rivalry.side_by_side) for rivalry in every], notes)
+            every = rivalries(pages.state, pages.reports, by, pages.axes[by])
+        notes = [] if all(rivalry.measured for rivalry in every) else [NOT_SIDE_BY_SIDE]
+        return page.results([(each.report, bool(each.measured)) for each in every], notes)
 
     @router.get("/scaling", response_model=Paged[ScalePoint])
     def scale(page: Page) -> Response:

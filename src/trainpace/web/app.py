@@ -7,25 +7,35 @@ import re
 import socket
 import threading
 from collections.abc import Callable, Iterable, Iterator
+from typing import Annotated
 
-from fastapi import FastAPI, Request
+from fastapi import FastAPI, Query, Request
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import HTMLResponse, JSONResponse, RedirectResponse, Response
+from markupsafe import Markup
 from starlette.datastructures import Headers, MutableHeaders
 from starlette.exceptions import HTTPException
 from starlette.responses import PlainTextResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from trainpace import __version__
-from trainpace.model.errors import TrainpaceError
+from trainpace.model.errors import NotFound, TrainpaceError
 from trainpace.model.options import Options
 from trainpace.model.secrets import redact
-from trainpace.store.store import open_store
 from trainpace.suite.project import Project
-from trainpace.web.api import Refusal, api_routes
-from trainpace.web.pages import CONTENT_POLICY, TOP_PAGES, Pages, assets, assets_version, render
-from trainpace.web.state import DashboardState, NotFound
+from trainpace.web.api import Refusal, Words, api_routes
+from trainpace.web.listing import Search
+from trainpace.web.pages import TOP_PAGES, Pages
+from trainpace.web.rendering import CONTENT_POLICY, asset_path, assets, render
+from trainpace.web.state import DashboardState, stamp_of
 
+_PageNumber = Annotated[int, Query(ge=1)]
+_KEYED_PAGES = {
+    "series": Pages.series,
+    "runs": Pages.run,
+    "rivals": Pages.rivals,
+    "comparisons": Pages.comparison,
+}
 _MEDIA_TYPES = {"css": "text/css", "js": "text/javascript"}
 _SECURITY_HEADERS = {
     "content-security-policy": f"{CONTENT_POLICY}; frame-ancestors 'none'",
@@ -53,9 +63,11 @@ def make_app(options: Options, repo_url: str | None, bound: str, names: Iterable
     get = functools.partial(app.get, include_in_schema=False)
     for path, page in {"": Pages.overview, **TOP_PAGES}.items():
         get(f"/{path}")(live.top_page(page))
-    for folder, keyed in (("series", Pages.series), ("runs", Pages.run), ("rivals", Pages.rivals)):
+    for folder, keyed in _KEYED_PAGES.items():
         get(f"/{folder}/{{key}}.html")(live.keyed_page(keyed))
     get("/compare.html")(live.compare_page)
+    get("/runs.html")(live.runs_page)
+    get("/comparisons.html")(live.comparisons_page)
     get("/api.html")(lambda: HTMLResponse(render("api", "", api=app.openapi())))
     get("/docs")(lambda: RedirectResponse("api.html"))
     get("/assets/{name}")(_asset)
@@ -68,26 +80,17 @@ class _LivePages:
     def __init__(self, options: Options, repo_url: str | None) -> None:
         self._options, self._repo_url = options, repo_url
         self._project, self._lock = Project.find(options), threading.Lock()
-        self._stamp = self._read_stamp()
+        self._stamp = stamp_of(options, self._project)
         self._pages = Pages(DashboardState(options, repo_url))
         self._rendered: dict[Callable[[Pages], str], str] = {}
-
-    def _read_stamp(self) -> tuple[object, ...]:
-        """It changes with all that a state rests on: the runs, the suite's rules, git's order."""
-        project = self._project
-        store = open_store(self._options, project.root)
-        return (
-            store and store.stamp(),
-            project.suite_file.read_bytes() if project.suite_file.is_file() else None,
-            project.repo and project.repo.ask("show-ref", "--head"),
-        )
 
     @contextlib.contextmanager
     def now(self) -> Iterator[Pages]:
         with self._lock:
-            if (stamp := self._read_stamp()) != self._stamp:
+            if (stamp := stamp_of(self._options, self._project)) != self._stamp:
                 state = DashboardState(self._options, self._repo_url, self._pages.state.fits)
-                self._stamp, self._pages, self._rendered = stamp, Pages(state), {}
+                self._pages = Pages(state, earlier=self._pages)
+                self._stamp, self._rendered = stamp, {}
             yield self._pages
 
     def top_page(self, page: Callable[[Pages], str]) -> Callable[[], Response]:
@@ -106,28 +109,41 @@ class _LivePages:
 
         return route
 
+    def runs_page(self, q: Words = "", page: _PageNumber = 1, status: str = "") -> Response:
+        with self.now() as pages:
+            return HTMLResponse(pages.runs(Search(q, page, {"status": status})))
+
+    def comparisons_page(
+        self, q: Words = "", page: _PageNumber = 1, kind: str = "", verdict: str = ""
+    ) -> Response:
+        with self.now() as pages:
+            search = Search(q, page, {"kind": kind, "verdict": verdict})
+            return HTMLResponse(pages.comparisons(search))
+
     def compare_page(self, base: str = "", head: str = "") -> Response:
         """By default the main line's newest commit, against the one before."""
         with self.now() as pages:
             commits = pages.state.commits
             if len(commits.all) < 2:
-                return HTMLResponse(pages.choice())
+                return HTMLResponse(pages.compare())
             try:
                 after = commits.find(head) if head else commits.newest()
-                before = commits.find(base) if base else commits.before(after)
+                before = commits.find(base) if base else pages.bases.get(after)
             except NotFound as error:
-                return HTMLResponse(pages.choice(base, head, problem=str(error)), 404)
+                return HTMLResponse(pages.compare(base, head, problem=str(error)), 404)
             if before is None or before == after:
                 problem = "choose two different commits"
-                return HTMLResponse(pages.choice(base, head, problem=problem), 422)
-            return HTMLResponse(pages.compare(before, after))
+                return HTMLResponse(pages.compare(base, head, problem=problem), 422)
+            before, after = pages.as_measured(before, after)
+            pair = Markup(pages.pair(before, after))
+            return HTMLResponse(pages.compare(before.name, after.name, pair=pair))
 
 
 def _asset(name: str, request: Request) -> Response:
     if name not in assets():
         raise HTTPException(404)
     lasting = {"cache-control": "max-age=31536000, immutable"}
-    headers = lasting if request.url.query == assets_version() else None
+    headers = lasting if asset_path(name) == f"assets/{name}?{request.url.query}" else None
     return Response(assets()[name], 200, headers, _MEDIA_TYPES[name.rpartition(".")[2]])
 
 
@@ -164,7 +180,8 @@ class _Guard:
             if message["type"] == "http.response.start":
                 headers = MutableHeaders(scope=message)
                 headers.update(_SECURITY_HEADERS)
-                headers.setdefault("cache-control", "no-cache")
+                # Under no-cache, Back would show a page again without asking.
+                headers.setdefault("cache-control", "no-store")
             await send(message)
 
         app = self._app

@@ -1,7 +1,6 @@
 """One series as a chart, as a sparkline and as rows."""
 
 import itertools
-import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from datetime import datetime
@@ -67,10 +66,9 @@ def sparkline(status: SeriesStatus) -> Chart:
 def history_chart(status: SeriesStatus, first: int, run_pages: Mapping[int, str]) -> Chart:
     """From the point `first` on. `run_pages` has the uid of each run with a page, by its id."""
     series, track, better = status.series, status.track, status.result.better
-    times = np.datetime_as_string(series.times[first:].astype("datetime64[us]"), unit="m")
     labels = PointLabels(
-        [time.replace("T", " ") for time in times.tolist()],
-        list(map(abbreviate, series.commits[first:])),
+        status.times[first:],
+        series.commits[first:],
         [run_pages.get(run) for run in track.runs[series.last_entries[first:]].tolist()],
         first,
     )
@@ -89,11 +87,6 @@ def history_chart(status: SeriesStatus, first: int, run_pages: Mapping[int, str]
     )
 
 
-def abbreviate(commit: str | None) -> str | None:
-    """A hash that is still long enough to find its commit. Any other name is kept."""
-    return commit[:12] if commit and re.fullmatch("[0-9a-f]+", commit) else commit
-
-
 def _line(series: TrackedSeries, first: int) -> Line:
     x = np.arange(first, len(series), 1.0)
     return Line(series.track.metric, x, series.values[first:], "dots")
@@ -105,10 +98,14 @@ def _marks(status: SeriesStatus, first: int) -> Iterator[ChartMark]:
     for change in status.changes:
         text = f"{change.kind} of {format_change(change.change)}"
         text += f", with {', '.join(change.environment)}" if change.environment else ""
-        yield ChartMark(_MARK_KINDS.get(change.verdict, "change"), change.last_point, text)
+        text += ", accepted" * change.accepted
+        kind = _MARK_KINDS.get(change.verdict, "change")
+        if change.kind == "drift":
+            yield ChartMark(kind, status.first_point_of(change), f"start of a {text}")
+            text = f"end of a {text}"
+        yield ChartMark(kind, change.last_point, text)
     for point, accepted in series.accepted.items():
-        text = f"accepted by {accepted.record.who}: {accepted.record.why}"
-        yield ChartMark("accepted", point, text)
+        yield ChartMark("accepted", point, accepted.sentence)
     for point in range(first, len(series)):
         if series.status(point) != "ok":
             yield ChartMark("failed", point, series.status(point))

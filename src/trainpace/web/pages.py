@@ -1,24 +1,17 @@
 """The dashboard's pages. They link to each other by relative paths, live or as files."""
 
 import functools
-import hashlib
-import re
-from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Sequence
+import itertools
+import typing
+from collections import Counter
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from importlib import resources
 from typing import Any
 
-import jinja2
-
-from trainpace.model.comparison import WORST_FIRST, Result
-from trainpace.model.errors import TrainpaceError
-from trainpace.model.history import ListedRun, short_id
-from trainpace.model.metric import STANDARD
-from trainpace.model.run import Context, Run
-from trainpace.model.secrets import Redactor
-from trainpace.model.units import format_duration, format_value, short_commit
-from trainpace.report import html
+from trainpace.model.comparison import WORST_FIRST
+from trainpace.model.errors import NotFound
+from trainpace.model.history import ListedRun, from_microseconds
+from trainpace.model.run import Status
 from trainpace.report.charts import (
     change_figures,
     metrics_in_order,
@@ -26,92 +19,78 @@ from trainpace.report.charts import (
     run_charts,
     scaling_charts,
 )
-from trainpace.report.comparison import comparison_page, headline, verdict_label
+from trainpace.report.comparison import comparison_page
 from trainpace.report.history import changes_page
 from trainpace.report.page import NextStep, Page, command, shown_metrics
 from trainpace.report.runs import scaling_page
-from trainpace.web.charts import abbreviate, history_chart, point_rows, sparkline
-from trainpace.web.comparisons import (
+from trainpace.web import overview, run_page
+from trainpace.web.charts import history_chart, point_rows
+from trainpace.web.commits import Commit
+from trainpace.web.explanation import explanations
+from trainpace.web.listing import Listing, Search, page_of_runs, page_of_summaries
+from trainpace.web.pairs import (
     CommitComparison,
     compare_commits,
-    measured_pairs,
-    rival_axes,
-    rivalries,
+    histories,
+    usual_bases,
     was_measured,
 )
-from trainpace.web.state import (
-    Commit,
-    DashboardState,
-    Log,
-    NotFound,
-    axes_of,
-    id_of_series,
-    natural_key,
-    page_id,
-    series_id,
-)
-
-# BokehJS styles its canvas with inline styles. No script is inline.
-CONTENT_POLICY = (
-    "default-src 'none'; script-src 'self'; style-src 'self' 'unsafe-inline'; img-src data:; "
-    "base-uri 'none'; form-action 'self'"
-)
+from trainpace.web.rendering import render
+from trainpace.web.reports import Kind, Reports, machine_of, page_of, summary_of
+from trainpace.web.rivals import rival_axes, rivalries
+from trainpace.web.state import DashboardState, page_id
 
 # These keep each page small enough to load in a second.
 LIVE_POINTS = 20_000  # drawn of a series by `serve`
 MAX_COMMITS = 1000  # to choose from
 MAX_FINDINGS = 200
-MAX_LISTED_RUNS = 200
-MAX_PAIRS = 30  # that `compare` measured
+MAX_PAIRS = 30  # that `compare` measured, under the choice of two commits
 MAX_OPEN_PROBLEMS = 6  # the others are folded away
 POINT_ROWS = 15  # in the table under a series
-LOG_LINES = 200
-_LOG_BYTES = 32 << 10
 
-_PROBLEMS = ("failed", "regression", "inconclusive", "missing")
-_STOPS = {
-    "steps": "at its number of steps",
-    "duration": "at its duration",
-    "steady": "once its speed was steady",
-}
+
+@dataclass(frozen=True)
+class StaticSite:
+    """How the pages of `site` differ from live ones."""
+
+    version: str  # it differs whenever a page may
+    runs: Sequence[ListedRun]  # the only ones that have a page, the latest first
+    points: int  # that are drawn of a series
+    logs: bool
 
 
 class Pages:
-    """The pages of one state, as HTML.
-
-    A static site gives `paged_runs`, the only runs that have a page, and may draw fewer `points`
-    and leave out the `logs`.
-    """
+    """The pages of one state, as HTML."""
 
     def __init__(
-        self,
-        state: DashboardState,
-        paged_runs: Sequence[ListedRun] | None = None,
-        points: int = LIVE_POINTS,
-        logs: bool = True,
+        self, state: DashboardState, site: StaticSite | None = None, earlier: "Pages | None" = None
     ) -> None:
-        self.state, self._paged_runs, self._points, self._logs = state, paged_runs, points, logs
-        self._run_pages = {run.id: run.uid for run in paged_runs or ()}
-
-    @functools.cached_property
-    def pairs(self) -> list[tuple[Commit, Commit]]:
-        return measured_pairs(self.state, MAX_PAIRS)
+        self.state, self._site = state, site
+        self.reports: Reports = Reports(state, earlier.reports if earlier else None)
+        self._logs = site is None or site.logs
+        self._run_pages = {run.id: run.uid for run in site.runs} if site else {}
 
     @functools.cached_property
     def axes(self) -> dict[str, list[list[str]]]:
         return rival_axes(self.state)
 
+    @functools.cached_property
+    def bases(self) -> dict[Commit, Commit]:
+        return usual_bases(self.state, self.reports)
+
     def overview(self) -> str:
         state, statuses = self.state, self.state.series.values()
         verdicts = Counter(status.result.verdict for status in statuses)
+        last_run = max((int(status.series.times.max()) for status in statuses), default=0)
         return self._render(
             "overview",
-            headline=headline(state.check),
-            problems=_problems(state),
+            page=comparison_page(state.check),
+            problems=overview.problems(state, self.reports),
+            crashed_runs=self._crashed_runs,
             max_open=MAX_OPEN_PROBLEMS,
             tally={verdict: verdicts[verdict] for verdict in WORST_FIRST if verdicts[verdict]},
-            filters=_filters(state),
-            newest=max((status.series.time(-1) for status in statuses), default=None),
+            filters=overview.filters(state),
+            last_run=from_microseconds(last_run),
         )
 
     def changes(self) -> str:
@@ -123,9 +102,9 @@ class Pages:
     def series(self, key: str) -> str:
         status = self.state.status(key)
         series, track = status.series, status.track
-        first = max(len(series) - self._points, 0)
+        first = max(len(series) - (self._site.points if self._site else LIVE_POINTS), 0)
         run_pages = self._run_pages
-        if self._paged_runs is None:
+        if self._site is None:
             shown = (series.points >= first) | track.excluded
             run_pages = self.state.uids(track.runs[shown].tolist())
         return self._render(
@@ -133,68 +112,106 @@ class Pages:
             "../",
             status=status,
             chart=history_chart(status, first, run_pages),
+            explanations=list(explanations(self.state, self.reports, status)),
+            crashed_runs=self._crashed_runs,
             rows=list(point_rows(series, range(len(series))[::-1][:POINT_ROWS])),
             excluded=track.take(track.excluded),
             run_pages=run_pages,
         )
 
-    def runs(self) -> str:
-        if self._paged_runs is None:
-            return self._render("runs", listed=self.state.newest_runs(MAX_LISTED_RUNS))
-        return self._render("runs", listed=self._paged_runs[:MAX_LISTED_RUNS])
+    def runs(self, search: Search | None = None) -> str:
+        if self._site:
+            listing = Listing(self._site.runs, len(self._site.runs))
+        else:
+            listing = page_of_runs(self.state, search or Search())
+        return self._render("runs", listing=listing, choices={"status": typing.get_args(Status)})
 
     def run(self, uid: str) -> str:
-        state, (_, stored) = self.state, self.state.run(uid)
-        run, context = stored.run, stored.context
-        log = state.log(run.log, _LOG_BYTES) if self._logs else None
-        keys = {
-            metric: id_of_series(
-                run.source, metric, context.machine.name, series.unit, series.basis
-            )
-            for metric, series in run.metrics.items()
-        }
+        state, (listed, stored) = self.state, self.state.run(uid)
+        run, context, queries = stored.run, stored.context, state.runs
+        links = run_page.series_links(state, listed)
+        comparison = queries.comparison_of(context.round) if queries and context.round else None
         return self._render(
             "run",
             "../",
             uid=uid,
             run=run,
             context=context,
-            exclusion=state.runs and state.runs.annotations.excluded.get(uid),
-            histories={metric: key for metric, key in keys.items() if key in state.series},
+            exclusion=queries and queries.annotations.excluded.get(uid),
+            history=next(iter(links.values()), None),
+            histories={status.track.metric: link for status, link in links.items()},
+            comparison=comparison and self.reports.shown(comparison),
             metrics=metrics_in_order(shown_metrics(run)),
             charts=run_charts(run),
-            ranks=_rank_columns(run),
-            launch=list(_launch_facts(run, context)),
-            environment=list(_environment_facts(run, context)),
-            log=log and _last_lines(log),
+            ranks=run_page.rank_columns(run),
+            launch=list(run_page.launch_facts(run, context)),
+            environment=list(run_page.environment_facts(run, context)),
+            log=run_page.last_lines(state, run) if self._logs else None,
         )
 
-    def compare(self, base: Commit, head: Commit, root: str = "") -> str:
+    def comparisons(self, search: Search | None = None) -> str:
+        every = self.reports.summaries()
+        if self._site:
+            listing = Listing(every, len(every))
+        else:
+            listing = page_of_summaries(every, search or Search())
+        choices = {"kind": typing.get_args(Kind), "verdict": WORST_FIRST}
+        return self._render("comparisons", listing=listing, choices=choices)
+
+    def comparison(self, uid: str) -> str:
+        """One stored report, as the terminal showed it."""
+        reports, stored = self.reports, self.reports.find(uid)
+        report, bisection = stored.report, stored.bisection
+        figures = (rival_figures if report.by else change_figures)(report.results)
+        cases = {r.case: (reports.name(r.case), machine_of(stored)) for r in report.results}
+        return self._render(
+            "comparison",
+            "../",
+            stored=stored,
+            summary=summary_of(stored),
+            page=page_of(stored),
+            drawn=[] if bisection else figures,
+            flames=bisection.flames if bisection else report.flames,
+            histories=histories(self.state, cases),
+            excluded=sorted(reports.excluded_cases(stored)),
+        )
+
+    def as_measured(self, base: Commit, head: Commit) -> tuple[Commit, Commit]:
         """Two commits that were measured only the other way round are shown that way."""
-        state = self.state
-        forward, backward = was_measured(state, base, head), was_measured(state, head, base)
-        if backward and not forward:
-            base, head = head, base
+        forward, backward = (was_measured(self.reports, *p) for p in ((base, head), (head, base)))
+        return (head, base) if backward and not forward else (base, head)
+
+    def pair(self, base: Commit, head: Commit) -> str:
+        """The part of compare.html that is about two commits, in this direction."""
+        reports = self.reports
         sections = [
             (comparison, _comparison_page(comparison), change_figures(comparison.report.results))
-            for comparison in compare_commits(state, base, head)
+            for comparison in compare_commits(self.state, reports, base, head)
         ]
-        return self.choice(
-            base.name, head.name, root, sections=sections, one_way=forward != backward
+        shown = {comparison.measured.uid for comparison, _, _ in sections if comparison.measured}
+        return self._render(
+            "pair",
+            base=base.name,
+            head=head.name,
+            sections=sections,
+            one_way=self.as_measured(head, base) == (base, head),
+            others=[summary_of(s) for s in reports.between(base, head) if s.uid not in shown],
         )
 
-    def choice(self, base: str = "", head: str = "", root: str = "", **shown: Any) -> str:
+    def compare(self, base: str = "", head: str = "", **shown: Any) -> str:
         """The page that asks for two commits, with what is `shown` of them."""
         commits = self.state.commits.all
         offered = {base, head, *(commit.name for commit in commits[-MAX_COMMITS:])}
+        pairs = (pair for pair in self.reports.pairs if pair[0] != pair[1])
+        measured = (pair for pair in pairs if was_measured(self.reports, *pair))
         return self._render(
             "compare",
-            root,
+            "",
             base=base,
             head=head,
             commits=[commit for commit in commits if commit.name in offered],
-            pairs=self.pairs,
-            **{"sections": None, "problem": None} | shown,
+            pairs=list(itertools.islice(measured, MAX_PAIRS)),
+            **{"pair": None, "problem": None} | shown,
         )
 
     def rivals(self, key: str | None = None) -> str:
@@ -202,9 +219,10 @@ class Pages:
         if key is not None and key not in axes:
             raise NotFound("no stored cases differ on that axis")
         axis = axes[key] if key else next(iter(self.axes), None)
+        every = rivalries(self.state, self.reports, axis, self.axes[axis]) if axis else ()
         sections = [
             (rivalry, rival_figures(rivalry.report.results), comparison_page(rivalry.report))
-            for rivalry in (rivalries(self.state, axis, self.axes[axis]) if axis else ())
+            for rivalry in every
         ]
         return self._render("rivals", "../" if key else "", axes=axes, axis=axis, sections=sections)
 
@@ -219,15 +237,20 @@ class Pages:
         ]
         return self._render("scaling", page=page, sections=sections)
 
+    @functools.cached_property
+    def _crashed_runs(self) -> dict[str, str]:
+        """By a series' id, the uid of its run that crashed, if that has a page."""
+        crashed = self.state.crashed_runs.items()
+        return {key: run.uid for key, run in crashed if not self._site or run.id in self._run_pages}
+
     def _render(self, template: str, root: str = "", **values: Any) -> str:
         values |= {"state": self.state, "commit_links": self.state.commit_links, "logs": self._logs}
-        return render(template, root, live=self._paged_runs is None, **values)
+        return render(template, root, self._site.version if self._site else None, **values)
 
 
 # The pages that take no parameter, by their files. A site's index is written last.
 TOP_PAGES: dict[str, Callable[[Pages], str]] = {
     "changes.html": Pages.changes,
-    "runs.html": Pages.runs,
     "rivals.html": Pages.rivals,
     "scaling.html": Pages.scaling,
     "index.html": Pages.overview,
@@ -241,148 +264,3 @@ def _comparison_page(comparison: CommitComparison) -> Page:
     measure = command("compare", *(side.name for side in comparison.report.sides))
     advice = "A verdict needs three launches per side. To measure them side by side:"
     return replace(page, next_steps=[NextStep(advice, measure)], facts=())
-
-
-# The overview.
-
-
-@dataclass(frozen=True)
-class Problem:
-    """Something that is wrong now. A case's crash or absence is one, whatever its metrics."""
-
-    result: Result
-    series: str | None  # its id; None for a case of the suite that never ran
-    other_metrics: list[str]  # of the case, with the same verdict
-
-
-def _problems(state: DashboardState) -> list[Problem]:
-    alike: dict[tuple[str, ...], list[Result]] = defaultdict(list)
-    for result in state.check.results:
-        if result.counts and result.verdict in _PROBLEMS:
-            metric = result.metric if result.verdict in ("regression", "inconclusive") else ""
-            alike[result.case, result.standing.machine, result.verdict, metric].append(result)
-    problems = []
-    for first, *others in alike.values():
-        key = series_id(first)
-        problems.append(
-            Problem(first, key if key in state.series else None, [r.metric for r in others])
-        )
-    return sorted(problems, key=lambda problem: _PROBLEMS.index(problem.result.verdict))
-
-
-def _filters(state: DashboardState) -> list[tuple[str, str, list[str]]]:
-    """Each one's name in the URL, its label and its values. One value is no choice."""
-    axes: dict[str, set[str]] = defaultdict(set)
-    for case, _ in state.cases:
-        for axis, value in axes_of(case).items():
-            axes[axis].add(value)
-    filters = [
-        ("metric", "metric", {status.track.metric for status in state.series.values()}),
-        ("machine", "machine", {machine for _, machine in state.cases}),
-        *((f"axis.{axis}", axis, axes[axis]) for axis in sorted(axes)),
-    ]
-    return [
-        (name, label, sorted(values, key=natural_key))
-        for name, label, values in filters
-        if len(values) > 1
-    ]
-
-
-# The page of one run.
-
-
-def _rank_columns(run: Run) -> dict[str, list[str]]:
-    """Of their table, for the figures that some rank gave."""
-    columns = {}
-    for metric in metrics_in_order({key for rank in run.ranks for key in rank} & STANDARD.keys()):
-        unit = run.metrics[metric].unit if metric in run.metrics else STANDARD[metric].unit or ""
-        values = (rank.get(metric) for rank in run.ranks)
-        columns[metric] = [format_value(None if isinstance(v, str) else v, unit) for v in values]
-    return columns
-
-
-def _launch_facts(run: Run, context: Context) -> Iterator[tuple[str, str]]:
-    why_apart = "uncommitted changes" if context.dirty else "a comparison, or a branch"
-    steps = None if run.first_step is None else f"{run.first_step:,} to {run.last_step or 0:,}"
-    facts = {
-        "history": "the main line" if context.mainline else f"kept apart: {why_apart}",
-        "side": None if context.mainline else run.side,
-        "schedule": "turns, beside the other side" if run.schedule == "turns" else None,
-        "steadied by": ", ".join(run.steadying),
-        "steps": steps,
-        "stopped": _STOPS.get(run.stop or ""),
-        "took": format_duration(run.seconds) if run.seconds else None,
-        "exit code": None if run.exit_code is None or run.stop else str(run.exit_code),
-        "seed": None if run.seed is None else str(run.seed),
-        "format": run.format,
-    }
-    return ((name, text) for name, text in facts.items() if text)
-
-
-def _environment_facts(run: Run, context: Context) -> Iterator[tuple[str, str]]:
-    machine = context.machine
-    facts = {
-        "machine": machine.label,
-        "CPU": f"{machine.cpus}× {machine.cpu}" if machine.cpus else machine.cpu,
-        "memory": format_value(machine.memory_mib, "MiB") if machine.memory_mib else None,
-        "GPU": f"{machine.gpus}× {machine.gpu}" if machine.gpus else machine.gpu,
-        "driver": machine.driver,
-        "system": machine.system,
-    }
-    imports = ", ".join(map(" ".join, (run.packages or {}).items()))
-    facts |= {**context.software, "imports": imports}
-    return ((name, text) for name, text in facts.items() if text)
-
-
-def _last_lines(log: Log) -> Log:
-    """As a terminal would show them: of a line that was redrawn, the last drawing."""
-    lines = [line.rstrip("\r").rpartition("\r")[2] for line in log.text.rstrip().split("\n")]
-    return Log("\n".join(lines[-LOG_LINES:]), log.whole and len(lines) <= LOG_LINES)
-
-
-# What all pages share.
-
-
-def render(template: str, root: str, live: bool = True, **values: Any) -> str:
-    """`root` leads from the page to the top of the site."""
-    # Not every browser takes a file's neighbours for its own origin.
-    policy = None if live else CONTENT_POLICY.replace("'self'", "'self' file:")
-    page = _templates().get_template(f"{template}.html")
-    return page.render({"commit_links": None} | values, root=root, live=live, policy=policy)
-
-
-@functools.cache
-def assets() -> dict[str, str]:
-    """The scripts and style sheets, by their names under assets/."""
-    bokeh = html.bokeh_script()
-    if bokeh is None:
-        raise TrainpaceError(f"the dashboard needs the web extra; {html.INSTALL_HINT}")
-    shared = ("style.css", "page.js", "plot.js", "charts.js", "flame.js")
-    folder = resources.files(__package__).joinpath("static")
-    return {
-        html.BOKEH_FILE: bokeh,
-        **{name: html.static_file(name) for name in shared},
-        **{file.name: file.read_text(encoding="utf-8") for file in folder.iterdir()},
-    }
-
-
-@functools.cache
-def assets_version() -> str:
-    """Part of each asset's address, so that a browser may keep it until any of them changes."""
-    return hashlib.sha256(repr(sorted(assets().items())).encode()).hexdigest()[:10]
-
-
-@functools.cache
-def _templates() -> jinja2.Environment:
-    environment, redactor = html.templates(__package__), Redactor()
-    printable = environment.finalize or str
-    # All that a page prints passes here, but for markup, which is made of what the store gave.
-    environment.finalize = lambda value: printable(
-        redactor.text(value) if type(value) is str else value
-    )
-    functions = (abbreviate, axes_of, page_id, series_id, short_commit, sparkline, verdict_label)
-    environment.globals |= {function.__name__: function for function in functions}
-    environment.globals["assets_version"] = assets_version()
-    environment.filters["short_id"] = short_id
-    environment.tests["hash"] = re.compile("[0-9a-f]{7,64}").fullmatch
-    return environment

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from trainpace.model.errors import TrainpaceError
 from trainpace.model.options import Options
 from trainpace.report.html import INSTALL_HINT
-from trainpace.web.pages import assets
+from trainpace.web.rendering import assets
 
 
 def serve(

@@ -1,30 +1,26 @@
 """The `site` command: the dashboard as static files."""
 
 import contextlib
-import itertools
 import json
-import math
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-import numpy as np
-
+from trainpace import __version__
 from trainpace.model.errors import TrainpaceError
+from trainpace.model.history import ListedRun
 from trainpace.model.options import Options
-from trainpace.model.run import Floats
-from trainpace.web.pages import MAX_COMMITS, POINT_ROWS, TOP_PAGES, Pages, assets
-from trainpace.web.state import Commit, DashboardState, page_id
+from trainpace.suite.project import Project
+from trainpace.web.pages import TOP_PAGES, Pages, StaticSite
+from trainpace.web.rendering import asset_path, assets, script
+from trainpace.web.site_pairs import pair_files
+from trainpace.web.state import DashboardState, page_id, stamp_of
 
 MANIFEST = "trainpace-site.json"
-# Pairs of commits that get a page, beyond those that were measured, and the rows of all of them.
-# These bound the size of a site and the time to write it.
-MAX_JUDGED_PAIRS = 100
-MAX_JUDGED_ROWS = 10_000
 
-_FOLDERS = ("assets", "commits", "compare", "rivals", "runs", "series")
+_FOLDERS = ("assets", "commits", "compare", "comparisons", "rivals", "runs", "series")
 # The manifest decides what is deleted, so it may name nothing but what a site is made of.
 _SITE_FILE = re.compile(rf"(?:(?:{'|'.join(_FOLDERS)})/)?[\w-][\w.-]*\.(?:html|js|css)", re.ASCII)
 
@@ -52,97 +48,31 @@ def write_site(
 ) -> WrittenSite:
     """`points` of each series are drawn, and the newest `runs` get a page."""
     files: Files = {f"assets/{name}": partial(str, text) for name, text in assets().items()}
+    stamp = stamp_of(options, Project.find(options))
     state = DashboardState(options, repo_url)
-    paged_runs = state.newest_runs(runs)
-    pages = Pages(state, paged_runs, points, logs)
+    flags = options.keywords, options.machine, options.tolerance, repo_url, points, runs, logs
+    version = page_id(__version__, stamp, ascii(flags), *map(asset_path, sorted(assets())))
+    paged_runs = _paged_runs(state, runs)
+    pages = Pages(state, StaticSite(version, paged_runs, points, logs))
+    reports = [listed.uid for listed in pages.reports.listed if pages.reports.shown(listed.uid)]
     files |= {f"series/{key}.html": partial(pages.series, key) for key in state.series}
     files |= {f"runs/{run.uid}.html": partial(pages.run, run.uid) for run in paged_runs}
+    files |= {f"comparisons/{uid}.html": partial(pages.comparison, uid) for uid in reports}
     files |= {f"rivals/{key}.html": partial(pages.rivals, key) for key in map(page_id, pages.axes)}
-    files |= _comparison_files(pages) | {"compare.html": pages.choice}
+    files |= pair_files(pages) | {"runs.html": pages.runs, "comparisons.html": pages.comparisons}
     files |= {name: partial(page, pages) for name, page in TOP_PAGES.items()}
+    # Pages ask for this, to tell whether a browser has kept them from an earlier site.
+    files["version.js"] = partial(script, "trainpace.siteVersion", version)
     return WrittenSite(len(state.series), len(paged_runs), len(files), write_files(folder, files))
 
 
-def _comparison_files(pages: Pages) -> Files:
-    """A page for some pairs, and each commit's values, which static/pairs.js shows for the rest."""
-    state, commits = pages.state, pages.state.commits.all[-MAX_COMMITS:]
-    if len(commits) < 2:
-        return {}
-    measured = [*pages.pairs, *((head, base) for base, head in pages.pairs)]
-    room = min(MAX_JUDGED_PAIRS, max(MAX_JUDGED_ROWS // max(len(state.series), 1), 1))
-    pairs = list(dict.fromkeys([*measured, *_linked_pairs(state, commits)]))[: len(measured) + room]
-    keys = {(base, head): page_id(base.name, head.name) for base, head in pairs}
-    files: Files = {
-        f"compare/{keys[pair]}.html": partial(pages.compare, *pair, "../") for pair in pairs
-    }
-    for commit, cells in zip(commits, _cells(state, commits), strict=True):
-        files[f"commits/{page_id(commit.name)}.js"] = partial(_commit_script, commit, cells)
-    newest, several_machines = state.commits.newest(), len(state.machines) > 1
-    index = {
-        "commits": [[commit.name, page_id(commit.name), commit.mainline] for commit in commits],
-        "usual": [commit.name for commit in (state.commits.before(newest), newest) if commit],
-        "judged": [[base.name, head.name, key] for (base, head), key in keys.items()],
-        "series": [
-            [
-                status.id,
-                case + f" on {machine}" * several_machines,
-                status.track.metric,
-                status.track.unit,
-            ]
-            for (case, machine), statuses in state.cases.items()
-            for status in statuses
-        ],
-    }
-    return files | {"commits/index.js": partial(_script, "trainpace.stored", index)}
-
-
-def _linked_pairs(state: DashboardState, commits: list[Commit]) -> Iterator[tuple[Commit, Commit]]:
-    """Those that the pages link to, the likeliest to be followed first, and then the newest's."""
-    newest = state.commits.newest()
-    before = state.commits.before(newest)
-    failures = (result.standing for result in state.check.results if result.fails())
-    histories = [status.series.commits for status in state.series.values()]
-    names = itertools.chain(
-        [(before and before.name, newest.name)],
-        ((failure.last_good, failure.first_bad) for failure in failures),
-        (
-            (history[-back - 1], history[-back])
-            for back in range(1, POINT_ROWS + 1)
-            for history in histories
-            if back < len(history)
-        ),
-        ((change.previous_commit, change.last_commit) for change in reversed(state.changes.rows)),
-        ((commit.name, newest.name) for commit in reversed(commits)),
-    )
-    by_name: dict[object, Commit] = {commit.name: commit for commit in commits}
-    for base, head in names:
-        if base in by_name and head in by_name and base != head:
-            yield by_name[base], by_name[head]
-
-
-def _cells(state: DashboardState, commits: list[Commit]) -> Floats:
-    """For each commit and series, the value and the launches: 0 for none, and -1 for a crash."""
-    rows: dict[str | None, int] = {commit.name: row for row, commit in enumerate(commits)}
-    every = [status.series for statuses in state.cases.values() for status in statuses]
-    cells = np.zeros((len(commits) + 1, len(every), 2))  # the last row takes all other commits
-    for column, series in enumerate(every):
-        counted = series.points >= 0
-        launches = np.bincount(series.points[counted], minlength=len(series))
-        launches[series.points[counted & (np.array(series.track.statuses) != "ok")]] = -1
-        its_rows = [rows.get(name, -1) for name in series.commits]
-        cells[its_rows, column] = np.column_stack([series.values, launches])
-    return cells[:-1]
-
-
-def _commit_script(commit: Commit, cells: Floats) -> str:
-    values = [float(f"{v:.7g}") if math.isfinite(v) else None for v in cells[:, 0].tolist()]
-    data = {"values": values, "launches": cells[:, 1].astype(int).tolist()}
-    return _script(f'trainpace.stored["{page_id(commit.name)}"]', data)
-
-
-def _script(name: str, value: object) -> str:
-    """A page that was opened as a file may load scripts, but may not fetch JSON."""
-    return f"{name} = {json.dumps(value, separators=(',', ':'))};\n"
+def _paged_runs(state: DashboardState, count: int) -> list[ListedRun]:
+    """The latest, and the crashes that the overview tells of, however old."""
+    if not (state.runs and count):
+        return []
+    latest = state.runs.newest(state.chosen_runs, slice(0, count))
+    every = {*latest, *state.crashed_runs.values()}
+    return sorted(every, key=lambda run: (run.time, run.id), reverse=True)
 
 
 def write_files(folder: Path, files: Mapping[str, Callable[[], str]]) -> int:

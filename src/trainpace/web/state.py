@@ -2,55 +2,37 @@
 
 import functools
 import hashlib
-import os
 import re
-import stat
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from datetime import datetime
-from pathlib import PurePosixPath
-from urllib.parse import quote, unquote, urlsplit
+from urllib.parse import urlencode
 
-from trainpace.execute.logfile import HEAD_BYTES, TAIL_BYTES
+import numpy as np
+
 from trainpace.history.changes import find_changes
 from trainpace.history.check import check_history
 from trainpace.history.series import History, TrackedSeries
-from trainpace.logs.lines import ANSI_ESCAPE
 from trainpace.measure.scale import stored_curves
 from trainpace.model.case import parse_topology, topology_label
 from trainpace.model.comparison import Result
-from trainpace.model.errors import TrainpaceError
-from trainpace.model.history import (
-    Change,
-    ListedRun,
-    Track,
-    from_microseconds,
-    series_label,
-    to_microseconds,
-)
+from trainpace.model.errors import NotFound
+from trainpace.model.history import Change, ListedRun, Track, series_label, to_microseconds
 from trainpace.model.options import Options
 from trainpace.model.outcomes import Scaling
 from trainpace.model.run import Basis, Floats
-from trainpace.model.secrets import RedactedOutput
-from trainpace.repo.git import CommitOrder, Repo
+from trainpace.report.charts import abbreviate, point_addresses
 from trainpace.stats.changes.segmentation import Segmentation, find_segmentation
-from trainpace.store.queries import Queries
+from trainpace.store.queries import Queries, RunFilter
 from trainpace.store.rows import StoredRun
+from trainpace.store.store import open_store
+from trainpace.suite.project import Project
+from trainpace.web.commits import Commits, commit_links
 
 # The newest runs off the main line that are looked through for commits, cases and machines.
 MAX_OFF_MAIN_LINE = 20_000
-# More than is kept of a launch's output.
-MAX_LOG_BYTES = HEAD_BYTES + 2 * TAIL_BYTES
-# The fewest characters that name a commit, as in git.
-_MIN_ABBREVIATION = 4
-# A link is not followed, nor a pipe waited for. Windows has neither flag.
-_OPEN_FLAGS = os.O_RDONLY | getattr(os, "O_NOFOLLOW", 0) | getattr(os, "O_NONBLOCK", 0)
 _AXIS = re.compile(r"(?:^|,)([A-Za-z_][\w-]*)=")
-
-
-class NotFound(TrainpaceError):
-    """What was asked for is not in the store."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -70,13 +52,45 @@ class SeriesStatus:
     def label(self) -> str:
         return series_label(self.track.metric, self.track.basis)
 
+    @property
+    def times(self) -> list[str]:
+        """Of its points, to the minute."""
+        minutes = np.datetime_as_string(self.series.times.astype("datetime64[us]"), unit="m")
+        return [time.replace("T", " ") for time in minutes.tolist()]
 
-@dataclass(frozen=True)
-class Log:
-    """A run's output, or its end."""
+    def link(self, point: int | None = None) -> str:
+        """To its page, from the top of the site, with that point selected."""
+        if point is None:
+            return f"series/{self.id}.html"
+        commits = self.series.commits
+        commit = commits[point]
+        is_alone = commit and commits.count(commit) == 1  # as most are, which saves the rest
+        address = abbreviate(commit or "") if is_alone else None
+        query = urlencode({"point": address or point_addresses(commits, self.times)[point]})
+        return f"{self.link()}?{query}"
 
-    text: str
-    whole: bool
+    def anchor(self, point: int) -> str:
+        """On its page, the id of the explanation that ends at that point."""
+        return f"why-{self.series.time(point):%Y%m%d%H%M%S}"
+
+    def first_point_of(self, change: Change) -> int:
+        """The first that differs."""
+        measured = self.series.measured
+        return int(measured[measured.searchsorted(change.first_point, "right")])
+
+    def point_of_run(self, run_id: int) -> int | None:
+        """None for a run that is excluded, or is not of this series."""
+        points = self.series.points[self.track.runs == run_id]
+        return next(iter(points[points >= 0].tolist()), None)
+
+    @property
+    def first_bad_point(self) -> int | None:
+        """Where its open regression, or its crashes, began."""
+        if not (time := self.result.standing.first_bad_time):
+            return None
+        points = np.flatnonzero(self.series.times == to_microseconds(datetime.fromisoformat(time)))
+        commits, commit = self.series.commits, self.result.standing.first_bad
+        return next((point for point in points.tolist() if commits[point] == commit), None)
 
 
 class DashboardState:
@@ -147,13 +161,19 @@ class DashboardState:
         others = (run.case for run in self.off_main_line)
         return list(dict.fromkeys([*(case for case, _ in self.cases), *others]))
 
+    @functools.cached_property
+    def stored_cases(self) -> list[str]:
+        """Of any run, however old, and whatever -k is."""
+        return self.runs.cases() if self.runs else []
+
     @property
-    def chosen_cases(self) -> list[str] | None:
-        """By -k; None for all."""
-        return self.case_names if self.options.keywords else None
+    def chosen_runs(self) -> RunFilter:
+        """By -k."""
+        selects = self.options.selects
+        return RunFilter([*filter(selects, self.stored_cases)] if self.options.keywords else None)
 
     @functools.cached_property
-    def commits(self) -> "Commits":
+    def commits(self) -> Commits:
         tracks = (status.track for status in self.series.values())
         return Commits(tracks, self.off_main_line, self.history.order)
 
@@ -164,12 +184,16 @@ class DashboardState:
 
     def scaling(self) -> Scaling:
         """Each curve at its newest commit, as `scale --stored` shows it."""
-        return Scaling(
-            tuple(stored_curves(self.store, self.options, None, 1) if self.store else ())
-        )
+        curves = stored_curves(self.store, self.history.order, self.options) if self.store else ()
+        return Scaling(tuple(curves))
 
-    def newest_runs(self, count: int) -> list[ListedRun]:
-        return self.runs.newest(self.chosen_cases, count) if self.runs else []
+    @functools.cached_property
+    def crashed_runs(self) -> dict[str, ListedRun]:
+        """By the id of each series that `check` calls failed, the run that it quotes."""
+        failed = (status for status in self.series.values() if status.result.verdict == "failed")
+        ids = {status.id: status.series.last_run_id(-1) for status in failed}
+        runs = {run.id: run for run in self.runs.with_ids({*ids.values()})} if self.runs else {}
+        return {key: runs[run_id] for key, run_id in ids.items()}
 
     def uids(self, run_ids: Iterable[int]) -> dict[int, str]:
         return self.store.uids(run_ids) if self.store else {}
@@ -185,126 +209,16 @@ class DashboardState:
             stored = replace(stored, context=replace(stored.context, machine=machine))
         return listed, stored
 
-    def log(self, path: object, max_bytes: int = MAX_LOG_BYTES) -> Log | None:
-        """The end of a run's log, without secrets, if it is in the store's folder of logs.
 
-        A run may come from someone else's bundle, so its path only names a file of that folder.
-        That also finds the log after the store has moved.
-        """
-        name = PurePosixPath(path).name if isinstance(path, str) else ""
-        if not (self.store and name.endswith(".log")):
-            return None
-        try:
-            descriptor = os.open(self.store.location.logs / name, _OPEN_FLAGS)
-        except (OSError, ValueError):
-            return None
-        facts = os.fstat(descriptor)
-        if not stat.S_ISREG(facts.st_mode):
-            os.close(descriptor)
-            return None
-        with os.fdopen(descriptor, "rb") as file:
-            whole = file.seek(max(facts.st_size - max_bytes, 0)) == 0
-            data = file.read(max_bytes)
-        if not whole:  # what is left of the first line could be the end of a secret
-            data = re.split(rb"[\r\n]", data, maxsplit=1)[-1]
-        output, plain = RedactedOutput(), ANSI_ESCAPE.sub("", data.decode(errors="replace"))
-        return Log((output.feed(plain.encode()) + output.finish()).decode(errors="replace"), whole)
-
-
-@dataclass(frozen=True)
-class Commit:
-    """A commit that has stored runs."""
-
-    name: str  # its full hash, where that is known
-    time: datetime  # of its first run
-    mainline: bool
-    spellings: tuple[str, ...]  # as it is stored
-
-
-class Commits:
-    """The commits of these tracks and runs, in git's order."""
-
-    def __init__(
-        self, tracks: Iterable[Track], off_main_line: Iterable[ListedRun], order: CommitOrder
-    ) -> None:
-        first_times: dict[str | None, int] = {}
-        for track in tracks:
-            if not first_times.keys() >= set(track.commits):
-                newest_first = zip(track.commits[::-1], track.times[::-1].tolist(), strict=True)
-                first_times = dict(newest_first) | first_times
-        on_main_line = set(first_times)
-        for run in off_main_line:
-            if not run.dirty:
-                first_times.setdefault(run.commit, to_microseconds(run.time))
-        names = order.names(filter(None, first_times))
-        spellings: dict[str, list[str]] = defaultdict(list)
-        for spelling in sorted(names, key=lambda spelling: (first_times[spelling], spelling)):
-            spellings[names[spelling]].append(spelling)
-        by_time = [
-            Commit(
-                name,
-                from_microseconds(first_times[its_spellings[0]]),
-                not on_main_line.isdisjoint(its_spellings),
-                tuple(its_spellings),
-            )
-            for name, its_spellings in spellings.items()
-        ]
-        self._order = order
-        self.all = [by_time[index] for index in order.arrange(list(spellings))]
-        self.by_name = {name: c for c in self.all for name in (c.name, *c.spellings)}
-
-    def find(self, typed: str) -> Commit:
-        """By a hash, its start, or a tag."""
-        typed = typed.strip()
-        name = typed if typed in self.by_name else self._order.names([typed])[typed]
-        if name in self.by_name:
-            return self.by_name[name]
-        matches = [commit for commit in self.all if commit.name.startswith(typed.lower())]
-        if len(typed) < _MIN_ABBREVIATION or not matches:
-            raise NotFound(f"no stored run is of the commit '{typed}'")
-        if len(matches) > 1:
-            raise NotFound(f"'{typed}' starts {len(matches)} stored commits; give more of it")
-        return matches[0]
-
-    def newest(self) -> Commit:
-        """Of the main line, if it has one with another before it."""
-        return ([commit for commit in self.all[1:] if commit.mainline] or self.all)[-1]
-
-    def before(self, commit: Commit) -> Commit | None:
-        """The nearest earlier one, of the main line if there is such."""
-        earlier = self.all[: self.all.index(commit)]
-        return next(reversed([other for other in earlier if other.mainline] or earlier), None)
-
-
-def commit_links(repo: Repo | None, given: str | None = None) -> str | None:
-    """The address that a commit's hash is added to. From `given`, or else from the remote."""
-    if given:
-        prefix = _link_prefix(given)
-        if prefix is None:  # it is not repeated, as it may hold a password
-            raise TrainpaceError("--repo-url must be an address like https://HOST/OWNER/PROJECT")
-        return prefix
-    remotes = (repo.ask("remote") or "").split() if repo else []
-    if repo is None or not remotes:
-        return None
-    name = "origin" if "origin" in remotes else remotes[0]
-    return _link_prefix(repo.ask("config", "--get", f"remote.{name}.url") or "")
-
-
-def _link_prefix(url: str) -> str | None:
-    """Rebuilt from the host and the path alone, so that no credential comes along."""
-    try:
-        parts = urlsplit(url.strip())
-        host, port = parts.hostname or "", parts.port
-    except ValueError:
-        return None
-    path = parts.path.rstrip("/").removesuffix(".git")
-    # With a slash left unencoded in a password, the rest of it would pass for the path.
-    if "@" in path + parts.query + parts.fragment or not path:
-        return None
-    if parts.scheme not in ("http", "https") or not re.fullmatch(r"[a-z0-9._-]+", host):
-        return None
-    page = "commits" if host == "bitbucket.org" else "commit"
-    return f"{parts.scheme}://{host}{f':{port}' if port else ''}{quote(unquote(path))}/{page}/"
+def stamp_of(options: Options, project: Project) -> str:
+    """It changes with all that a state rests on: the runs, the suite's rules and git's order."""
+    store = open_store(options, project.root)
+    parts = (
+        store and store.stamp(),
+        project.suite_file.read_bytes() if project.suite_file.is_file() else None,
+        project.repo and project.repo.ask("show-ref", "--head"),
+    )
+    return page_id(*map(ascii, parts))
 
 
 def series_id(of: Track | Change | Result) -> str:

@@ -16,10 +16,33 @@
       this.curves = this.data.curves.filter((curve) => curve.style !== "guide");
       this.xs = [...new Set(this.curves.flatMap((curve) => curve.x))].sort((a, b) => a - b);
       this.whole = [this.xs[0], this.xs.at(-1)];
-      this.range = this.within(...(parameter(this.names.zoom) ?? "").split("_").map(parseFloat));
-      const pinned = parseFloat(parameter(this.names.point));
+      this.separator = this.data.stamps ? ".." : "_";
+      const ends = (parameter(this.names.zoom) ?? "").split(this.separator);
+      this.range = this.within(this.find(ends[0]) ?? this.whole[0], this.find(ends[1], true) ?? this.whole[1]);
+      const pinned = this.find(parameter(this.names.point));
       this.pinned = this.xs.includes(pinned) ? pinned : null;
       this.addControls();
+    }
+
+    // What the URL calls a place: a step by its number, and a history's point by its commit.
+    address(x) {
+      const { stamps } = this.data;
+      return stamps && x !== null ? (stamps.addresses[x - stamps.first] ?? stamps.commits[x - stamps.first]) : x;
+    }
+
+    // If the very point is gone, another of its commit stands in: the nearest in time, or the first.
+    find(address, last = false) {
+      const { stamps } = this.data;
+      if (!address) return null;
+      if (!stamps) return Number.isFinite(Number(address)) ? Number(address) : null;
+      const exact = this.xs.find((x) => this.address(x) === address);
+      if (exact !== undefined) return exact;
+      const [, commit, time] = /^(.*?)(?:@([-\d]+T[\d:]+)(?:@\d+)?)?$/s.exec(address);
+      const start = /^[0-9a-f]{7,}$/i.test(commit) && commit.toLowerCase().slice(0, 12);
+      const isIt = (name) => name && (name === commit || (start && name.startsWith(start)));
+      const same = this.xs.filter((x) => isIt(stamps.commits[x - stamps.first]));
+      const apart = (x) => Math.abs(Date.parse(`${stamps.times[x - stamps.first].replace(" ", "T")}Z`) - Date.parse(`${time}Z`));
+      return (time ? same.sort((a, b) => apart(a) - apart(b))[0] : same.at(last ? -1 : 0)) ?? null;
     }
 
     async draw() {
@@ -94,7 +117,7 @@
     zoom(from, to) {
       this.range = this.within(from, to);
       this.plot?.show(...this.window());
-      setParameters({ [this.names.zoom]: this.showZoom() ? this.range.join("_") : null });
+      setParameters({ [this.names.zoom]: this.showZoom() ? this.range.map((x) => this.address(x)).join(this.separator) : null });
     }
 
     showZoom() {
@@ -150,7 +173,7 @@
 
     pin(x) {
       this.pinned = x;
-      setParameters({ [this.names.point]: x });
+      setParameters({ [this.names.point]: this.address(x) });
       if (x !== null && (x < this.range[0] || x > this.range[1])) {
         const half = (this.range[1] - this.range[0]) / 2;
         this.zoom(x - half, x + half);
@@ -164,7 +187,9 @@
       this.plot?.point(x, this.curves.length === 1 ? valueOf(this.curves[0]) : null);
       if (x === null) {
         const links = data.stamps?.runs.length ? " for its run and commit" : "";
-        const idle = data.stamps ? `Select a point${links}.` : element("span", { className: "axis" }, data.xTitle);
+        const asked = parameter(this.names.point);
+        const gone = asked ? `No point here is of ${asked}: it did not run, is excluded, or is older. ` : "";
+        const idle = data.stamps ? `${gone}Select a point${links}.` : element("span", { className: "axis" }, data.xTitle);
         return this.readout.replaceChildren(idle);
       }
       const index = x - (data.stamps?.first ?? 0);

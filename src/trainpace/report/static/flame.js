@@ -84,5 +84,6 @@
     draw();
   }
 
-  document.querySelectorAll("figure.flame").forEach(show);
+  trainpace.drawFlames = () => document.querySelectorAll("figure.flame").forEach(show);
+  trainpace.drawFlames();
 })();

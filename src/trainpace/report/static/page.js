@@ -33,6 +33,14 @@ const trainpace = (() => {
     try {
       history.replaceState(null, "", url);
     } catch {}
+    document.dispatchEvent(new Event("parameters"));
+  }
+
+  // From the URL. A link to "what failed" must show nothing once nothing does, and not everything.
+  function fill(field) {
+    const value = parameter(field.name) ?? "";
+    if (field.options && ![...field.options].some((option) => option.value === value)) field.add(new Option(value, value));
+    field.value = value;
   }
 
   // Children that are strings become text nodes, never markup.
@@ -72,5 +80,5 @@ const trainpace = (() => {
     return `${change < 0 ? "-" : "+"}${fixed(size * 100, digits)}%`;
   }
 
-  return { parameter, setParameters, element, shortUnit, formatValue, formatChange };
+  return { parameter, setParameters, fill, element, shortUnit, formatValue, formatChange };
 })();

@@ -56,6 +56,7 @@ trainpace.plot = async (box, data, onZoom) => {
       major_tick_line_color: side === "below" ? rule : null,
       major_tick_in: 0,
       minor_tick_line_color: null,
+      major_label_policy: new M.NoOverlap(),
       major_label_text_color: quiet,
       major_label_text_font: getComputedStyle(box).fontFamily,
       major_label_text_font_size: "12px",
@@ -66,8 +67,16 @@ trainpace.plot = async (box, data, onZoom) => {
 
   const plain = (value) => value.toLocaleString("en-US", { maximumSignificantDigits: 9 });
 
+  // Where layouts' names would collide, their numbers of devices stand in. The read-out has both.
+  function sizeLabels(ticks) {
+    const names = ticks.map((tick) => new Map(data.ticks).get(tick));
+    const pixels = (box.clientWidth - 80) / Math.log(x.end / x.start);
+    const fits = (name, at) => !at || Math.log(ticks[at] / ticks[at - 1]) * pixels > 3.8 * (name + names[at - 1]).length + 8;
+    return names.every(fits) ? names : ticks.map(plain);
+  }
+
   function xLabels(ticks) {
-    if (logarithmic) return ticks.map((tick) => new Map(data.ticks).get(tick));
+    if (logarithmic) return sizeLabels(ticks);
     if (!data.stamps) return ticks.map(plain);
     const times = ticks.map((tick) => data.stamps.times[tick - data.stamps.first] ?? "");
     const days = times.filter(Boolean).map((time) => time.slice(0, 10));

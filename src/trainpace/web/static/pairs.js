@@ -1,21 +1,25 @@
-// A static site cannot hold a page for every two commits. For the others, this shows the values
-// and the change. It has no statistics, so it calls nothing a regression, better or unchanged.
+// Two commits in a static site, from the files of site_pairs.py. A pair that was not judged shows its
+// values and their change. This has no statistics, so it calls nothing worse, better or unchanged.
 "use strict";
 (async () => {
   const { element, formatChange, formatValue, parameter, stored } = trainpace;
   const MIN_LAUNCHES = 3;
   const place = document.getElementById("compared");
   const banner = (text, tone) => element("p", { className: `banner ${tone}` }, text);
+  const cut = (name, length) => (/^[0-9a-f]+$/.test(name) ? name.slice(0, length) : name);
 
+  // As Commits.find does.
   function find(typed) {
-    const started = stored.commits.filter(([name]) => typed.length >= 4 && name.startsWith(typed));
-    return stored.commits.find(([name]) => name === typed) ?? (started.length === 1 ? started[0] : null);
+    const name = new Map(stored.aliases).get(typed) ?? typed;
+    const started = stored.commits.filter((commit) => typed.length >= 4 && commit.name.startsWith(typed.toLowerCase()));
+    return stored.commits.find((commit) => commit.name === name) ?? (started.length === 1 ? started[0] : null);
   }
 
-  const load = ([, key]) =>
-    new Promise((resolve, onerror) =>
-      document.head.append(element("script", { src: `commits/${key}.js`, onload: () => resolve(stored[key]), onerror })),
-    );
+  trainpace.files = {};
+  async function read(address) {
+    await trainpace.load(address);
+    return trainpace.files[address.split("?")[0]];
+  }
 
   function verdict(base, head) {
     if (head < 0) return ["✗ failed", "bad"];
@@ -43,10 +47,11 @@
 
   function table(sides) {
     const groups = new Map();
-    stored.series.forEach((series, index) => {
-      const launches = sides.map((side) => side.launches[index]);
+    stored.series.forEach((series) => {
+      const cells = sides.map((side) => side[series[0]] ?? [null, 0]);
+      const launches = cells.map(([, count]) => count);
       if (launches.every((count) => count === 0)) return;
-      const values = sides.map((side, at) => (launches[at] > 0 ? side.values[index] : null));
+      const values = cells.map(([value, count]) => (count > 0 ? value : null));
       const title = element("tr", { className: "group" }, element("th", { colSpan: 5, scope: "rowgroup" }, series[1]));
       if (!groups.has(series[1])) groups.set(series[1], element("tbody", {}, title));
       groups.get(series[1]).append(row(series, ...values, launches));
@@ -59,35 +64,49 @@
     return element("div", { className: "card flush" }, element("table", { className: "stacks" }, head, ...failedFirst));
   }
 
-  const typed = ["base", "head"].map((name, index) => parameter(name) || stored.usual[index]);
-  const commits = typed.map(find);
-  if (commits.includes(null)) {
-    return place.append(banner(`this site has no runs of the commit '${typed[commits.indexOf(null)]}'`, "doubt"));
-  }
-  const [base, head] = commits.map(([name]) => name);
-  const judged = stored.judged.find((pair) => pair[0] === base && pair[1] === head);
-  if (judged) return location.replace(`compare/${judged[2]}.html`);
-  document.querySelectorAll("form select").forEach((select, index) => {
-    const name = [base, head][index];
-    const options = [...select.options];
-    select.value = (options.find((one) => one.value === name) ?? options.find((one) => name.startsWith(one.value)))?.value;
-  });
-  if (base === head) return place.append(banner("choose two different commits", "doubt"));
-  const command = element("code", {}, `trainpace compare ${base.slice(0, 10)} ${head.slice(0, 10)}`);
-  if (!commits.every(([, , mainline]) => mainline)) {
-    return place.append(
-      banner("a commit that is not in the history is shown only beside the one it was measured with", "doubt"),
-      element("p", { className: "caption" }, "For this pair, use ", element("code", {}, "trainpace serve"), " or ", command, "."),
+  async function showValues(base, head) {
+    const [from, to] = [base, head].map(({ name }) => cut(name, 10));
+    const [first, second] = [base, head].map(({ name }) => cut(name, 12));
+    trainpace.showPair({ base: first, head: second, title: `${from} to ${to}` });
+    const ways = [element("code", {}, "trainpace serve"), " or ", element("code", {}, `trainpace compare ${from} ${to}`), "."];
+    if (!(base.values && head.values)) {
+      const which = base.mainline && head.mainline ? "this old" : "that is not in the history";
+      return place.append(
+        banner(`a commit ${which} is shown only beside the one it was measured with`, "doubt"),
+        element("p", { className: "caption" }, "For this pair, use ", ...ways),
+      );
+    }
+    const values = table(await Promise.all([base.values, head.values].map(read)));
+    const failed = values.querySelectorAll("tbody:has(.bad)").length;
+    const swap = element("a", { href: `compare.html?${new URLSearchParams({ base: second, head: first })}` }, "swap");
+    const words = "These are the main line's values, the median of each commit's runs. A verdict needs three launches per side, and ";
+    place.append(
+      element("p", { className: "byline" }, element("span", {}, `${from} to ${to}`), swap),
+      element("h2", {}, "Not measured side by side"),
+      failed
+        ? banner(`✗ failed: ${failed} case${failed === 1 ? "" : "s"} failed; the changes of the others are not judged`, "bad")
+        : banner("the values of both commits, with no verdict on the change", "plain"),
+      values,
+      element("p", { className: "caption" }, words, ...ways),
     );
   }
-  const words = "These are the main line's values, the median of each commit's runs. A verdict needs three launches per side, and ";
-  const values = table(await Promise.all(commits.map(load)));
-  const failed = values.querySelectorAll("tbody:has(.bad)").length;
-  place.append(
-    failed
-      ? banner(`✗ failed: ${failed} case${failed === 1 ? "" : "s"} failed; the changes of the others are not judged`, "bad")
-      : banner("the values of both commits, with no verdict on the change", "plain"),
-    values,
-    element("p", { className: "caption" }, words, element("code", {}, "trainpace serve"), " or ", command, "."),
-  );
+
+  async function show() {
+    const unknown = (typed) => place.append(banner(`this site has no runs of the commit '${typed}'`, "doubt"));
+    const [typedBase, typedHead] = ["base", "head"].map((name) => parameter(name)?.trim());
+    const head = find(typedHead || stored.newest);
+    if (!head) return unknown(typedHead);
+    const base = find(typedBase || (head.base ?? head.name));
+    if (!base) return unknown(typedBase || head.base);
+    if (base === head) return place.append(banner("choose two different commits", "doubt"));
+    const addressOf = (from, to) => stored.pairs.find((pair) => pair[0] === from.name && pair[1] === to.name)?.[2];
+    const address = addressOf(base, head) ?? addressOf(head, base);
+    if (!address) return showValues(base, head);
+    if (address.endsWith(".html")) return location.replace(address);
+    place.innerHTML = await read(address); // the templates have escaped it
+    trainpace.showPair(document.getElementById("pair").dataset);
+    trainpace.drawFlames();
+  }
+
+  await show().catch(() => place.append(banner("a file of this site is missing; reload the page", "doubt")));
 })();

@@ -1,0 +1,245 @@
+"""Why a series got worse: what was measured across that point, and what else changed there."""
+
+import functools
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from trainpace.history.series import TrackedSeries
+from trainpace.model.case import AS_EDITED
+from trainpace.model.comparison import Report, Result, Side
+from trainpace.model.history import Change
+from trainpace.model.metric import ANY_SPEED, COUNTS
+from trainpace.model.packages import PackageChange, unlisted
+from trainpace.model.round import StoredReport
+from trainpace.model.units import relative_change, short_commit
+from trainpace.report.causes import reasons
+from trainpace.report.comparison import next_steps, result_table, value_cells
+from trainpace.report.page import NextStep, Reason, Table, command
+from trainpace.web.commits import Commit
+from trainpace.web.reports import Reports, machine_of, narrowed
+from trainpace.web.state import DashboardState, SeriesStatus
+
+# The narrowest pairs of commits whose reports are read. A bisection leaves about ten.
+_MAX_PAIRS = 40
+
+
+@dataclass(frozen=True)
+class CountChange:
+    """An exact count on each side of the point."""
+
+    series: SeriesStatus
+    before: float
+    after: float
+
+    @property
+    def cells(self) -> list[str]:
+        """As a report's table has them."""
+        result = replace(self.series.result, base=self.before, head=self.after)
+        return value_cells(replace(result, change=relative_change(self.before, self.after)))
+
+
+@dataclass(frozen=True)
+class Measured:
+    """One case of a stored comparison."""
+
+    stored: StoredReport
+    report: Report  # with that case alone
+    result: Result  # of the metric in question
+
+    @property
+    def table(self) -> Table:
+        return result_table(self.report, self.report.results)
+
+    @property
+    def first_cause(self) -> Reason | None:
+        is_worse = self.result.verdict == "regression"
+        return next((line for line in reasons(self.result) if line.size and is_worse), None)
+
+
+class Explanation:
+    """Of a series between two of its points, the `good` one and the `bad` one."""
+
+    def __init__(
+        self,
+        state: DashboardState,
+        reports: Reports,
+        status: SeriesStatus,
+        good: int,
+        bad: int,
+        change: Change | None = None,
+    ) -> None:
+        """Without a `change`, it is of what `check` finds wrong now."""
+        self._state, self._reports = state, reports
+        self.status, self.good, self.bad, self.change = status, good, bad, change
+        self.commits = status.series.commits[good], status.series.commits[bad]
+
+    @functools.cached_property
+    def bisection(self) -> StoredReport | None:
+        """The newest search that named one of the commits in between."""
+        searches = (
+            stored
+            for stored in self._across
+            if self._names_one_between(stored) and self._result_in(stored.report.results, True)
+        )
+        return max(searches, key=lambda stored: stored.time, default=None)
+
+    @functools.cached_property
+    def measured(self) -> Measured | None:
+        """The narrowest comparison that has causes, or else shows it, or else covers all of it."""
+        comparisons = []
+        for stored in self._across:
+            results = self._reports.standing(stored)
+            is_whole = self._spans(stored)[1] and not stored.occasion.is_trial
+            if result := self._result_in(results, worse=not is_whole):
+                of_case = [other for other in results if other.case == result.case]
+                comparisons.append(Measured(stored, narrowed(stored.report, of_case), result))
+        search = self.bisection and self.bisection.bisection
+        if self.bisection and search and (trial := search.confirmation):
+            sides = tuple(Side(short_commit(name), name) for name in (trial.base, trial.head))
+            report = Report((trial.result,), sides, flames=trial.flames, packages=trial.packages)
+            comparisons.append(Measured(self.bisection, report, trial.result))
+        return min(
+            comparisons,
+            key=lambda each: (not each.first_cause, each.result.verdict != self.verdict),
+            default=None,
+        )
+
+    @functools.cached_property
+    def counts(self) -> list[CountChange]:
+        """Those that the history has at both points."""
+        track, counts = self.status.track, []
+        for other in self._state.cases[track.case, track.machine]:
+            if other.track.metric in COUNTS and COUNTS[other.track.metric].unit == other.track.unit:
+                before, after = (self._value_in(other.series, at) for at in (self.good, self.bad))
+                if not (math.isnan(before) or math.isnan(after)):
+                    counts.append(CountChange(other, before, after))
+        return counts
+
+    @functools.cached_property
+    def packages(self) -> tuple[tuple[PackageChange, ...], bool]:
+        """Those that changed, and whether the code did not."""
+        if self.change:
+            return self.change.packages, self.change.same_code
+        return self._state.history.package_changes(self.status.series, self.good, self.bad)
+
+    @property
+    def environment(self) -> list[str]:
+        """What else changed on the machine."""
+        history, series = self._state.history, self.status.series
+        differences = history.environment_changes(series, self.good, self.bad)
+        return unlisted(self.change.environment if self.change else differences, self.packages[0])
+
+    @property
+    def next_steps(self) -> list[NextStep]:
+        """Those of `check`, less what has been done already."""
+        steps, (good, bad) = [], self.commits
+        has_cause = self.measured and self.measured.first_cause
+        if good and bad and good != bad and not has_cause and self.verdict == "regression":
+            if self.bisection and (search := self.bisection.bisection) and search.confirmation:
+                good, bad = search.confirmation.base, search.confirmation.head
+            words = short_commit(good), short_commit(bad), "-k", self.status.track.case
+            steps.append(NextStep("To measure it, and see its cause:", command("compare", *words)))
+        if self.change is None:
+            result = self.status.result
+            confirmed = True if self.measured or self.bisection else None
+            result = replace(
+                result, history=replace(result.standing, confirmed=confirmed), log=None
+            )
+            of_check = next_steps(Report((replace(result, tail=()),), kind="check"))
+            is_open = self.bisection is None
+            steps += (s for s in of_check if is_open or not s.code.startswith(command("bisect")))
+        return steps
+
+    @property
+    def verdict(self) -> str:
+        """What is to be explained."""
+        is_crash = self.change is None and self.status.result.verdict == "failed"
+        return "failed" if is_crash else "regression"
+
+    @functools.cached_property
+    def _across(self) -> list[StoredReport]:
+        """The reports whose commits share a stretch of the line with these, the narrowest first."""
+        widths = {
+            pair: width for pair in self._reports.pairs if (width := self._width(*pair)) is not None
+        }
+        return [
+            stored
+            for pair in sorted(widths, key=widths.__getitem__)[:_MAX_PAIRS]
+            for stored in self._reports.between(*pair)
+            if self._is_of_this_machine(stored)
+        ]
+
+    def _width(self, base: Commit, head: Commit) -> float | None:
+        """None for a pair that has nothing to do with these two."""
+        good, bad, first, last = map(
+            self._state.commits.places.get, (*self.commits, base.name, head.name)
+        )
+        if good is None or bad is None or first is None or last is None:
+            return None
+        if good == bad:
+            return 0 if first == last == bad else None
+        return last - first if first < last and first < bad and good < last else None
+
+    def _spans(self, stored: StoredReport) -> tuple[bool, bool]:
+        """Whether its commits lie within these two, and whether they reach around them."""
+        names = (*self.commits, *(side.commit for side in stored.report.sides))
+        good, bad, first, last = (self._state.commits.places.get(name, 0) for name in names)
+        return good <= first and last <= bad, first <= good and bad <= last
+
+    def _names_one_between(self, stored: StoredReport) -> bool:
+        """A shallow clone cannot place the culprit, but it lies between the search's ends."""
+        culprit, places = stored.bisection and stored.bisection.commit, self._state.commits.places
+        if culprit and culprit in places:
+            return places[self.commits[0]] < places[culprit] <= places[self.commits[1]]
+        return bool(culprit) and self._spans(stored)[0]
+
+    def _is_of_this_machine(self, stored: StoredReport) -> bool:
+        """An imported history may not know its machine."""
+        names = self.status.track.machine, *self.status.result.standing.former_machines
+        return machine_of(stored) in names or "unknown" in names
+
+    def _result_in(self, results: Sequence[Result], worse: bool) -> Result | None:
+        """That of this series. A comparison may have chosen another metric for the speed."""
+        track = self.status.track
+        for result in sorted(results, key=lambda each: not each.why):
+            if self._reports.name(result.case.removesuffix(AS_EDITED)) != track.case:
+                continue
+            is_same = result.metric == track.metric or (result.speed and track.metric in ANY_SPEED)
+            is_same |= result.verdict == self.verdict == "failed"
+            if is_same and (result.verdict == self.verdict or not worse):
+                return result
+        return None
+
+    def _value_in(self, other: TrackedSeries, point: int) -> float:
+        """From the runs of that point, since a count is taken from only one of them."""
+        series = self.status.series
+        shared = np.isin(other.track.runs, series.track.runs[series.entries(point)])
+        values = other.track.values[shared & other.track.usable]
+        return float(values[-1]) if len(values) else math.nan
+
+
+def current_explanation(
+    state: DashboardState, reports: Reports, status: SeriesStatus
+) -> Explanation | None:
+    """Of a regression or a crash that is open, if it is known where that began."""
+    bad, series, result = status.first_bad_point, status.series, status.result
+    if not bad or result.verdict not in ("regression", "failed"):
+        return None
+    last_good = result.standing.last_good
+    earlier = (point for point in reversed(range(bad)) if series.commits[point] == last_good)
+    return Explanation(state, reports, status, next(earlier, bad - 1), bad)
+
+
+def explanations(
+    state: DashboardState, reports: Reports, status: SeriesStatus
+) -> Iterator[Explanation]:
+    """Of what is wrong now, and then of each other change for the worse, the newest first."""
+    if current := current_explanation(state, reports, status):
+        yield current
+    for change in reversed(status.changes):
+        ends = change.first_point, change.last_point
+        if change.verdict == "regression" and not (current and (current.good, current.bad) == ends):
+            yield Explanation(state, reports, status, *ends, change)

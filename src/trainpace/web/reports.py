@@ -1,0 +1,177 @@
+"""The stored reports of comparisons and bisections, as the dashboard may show them."""
+
+import functools
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from datetime import datetime
+from typing import Literal
+
+from trainpace.measure.checkouts import WORKING_TREE
+from trainpace.model.comparison import Report, Result, Verdict
+from trainpace.model.errors import NotFound
+from trainpace.model.history import Annotations
+from trainpace.model.round import PullRequest, StoredReport
+from trainpace.report.comparison import comparison_page
+from trainpace.report.history import bisect_page
+from trainpace.report.page import Page, Tone, describe_side
+from trainpace.web.commits import Commit
+from trainpace.web.state import DashboardState
+
+Kind = Literal["comparison", "pull request", "rivals", "bisection"]
+_KEPT_REPORTS = 64  # whole ones, in memory; each may hold flame graphs
+
+
+@dataclass(frozen=True)
+class Summary:
+    """A comparison, a pull request's comparison or a bisection, in a list."""
+
+    id: str
+    time: datetime
+    kind: Kind
+    verdict: Verdict  # of a bisection: that of its ends if it names a culprit, or inconclusive
+    headline: str
+    tone: Tone
+    sides: Sequence[str]  # the base first
+    commits: Sequence[str]  # of the sides, and a bisection's culprit
+    cases: Sequence[str]
+    machine: str
+    command: str
+    branch: str
+    pull_request: PullRequest | None
+
+    @property
+    def text(self) -> str:
+        """What a search looks through, beside its `hashes`."""
+        pull = self.pull_request
+        words = [f"#{pull.number} !{pull.number} {pull.title}" if pull else "", self.branch]
+        words += [self.kind, self.headline, self.machine, self.command, *self.sides, *self.cases]
+        return " ".join(words).lower()
+
+    @property
+    def hashes(self) -> str:
+        return " ".join([self.id, *self.commits]).lower()
+
+
+class Reports:
+    """Those that -k and --machine leave, newest first.
+
+    A report never changes, so the summaries of an `earlier` state are kept.
+    """
+
+    def __init__(self, state: DashboardState, earlier: "Reports | None" = None) -> None:
+        self._state, runs = state, state.runs
+        self.listed = runs.listed_reports() if runs else []
+        self._annotations = runs.annotations if runs else Annotations()
+        self.shown = functools.lru_cache(_KEPT_REPORTS)(self._read)
+        self._summaries: dict[str, Summary | None] = {}
+        if earlier and earlier._annotations.renames == self._annotations.renames:
+            self._summaries = earlier._summaries
+
+    def find(self, uid: str) -> StoredReport:
+        if (stored := self.shown(uid)) is None:
+            raise NotFound("there is no such comparison")
+        return stored
+
+    def summaries(self) -> list[Summary]:
+        """The steps of a bisection are on its page, and not in the list."""
+        for listed in self.listed:
+            if listed.uid not in self._summaries:
+                stored = self.shown(listed.uid)
+                is_listed = stored and not stored.occasion.is_trial
+                self._summaries[listed.uid] = summary_of(stored) if stored and is_listed else None
+        return [summary for listed in self.listed if (summary := self._summaries[listed.uid])]
+
+    @functools.cached_property
+    def pairs(self) -> Mapping[tuple[Commit, Commit], Sequence[str]]:
+        """The reports' uids, by their base and head. These may be one commit."""
+        pairs: dict[tuple[Commit, Commit], list[str]] = defaultdict(list)
+        of_commits = [listed for listed in self.listed if listed.base and listed.head]
+        for listed in of_commits:
+            base, head = (self._state.commits.by_name.get(name or "") for name in listed[1:3])
+            if base and head:
+                pairs[base, head].append(listed.uid)
+        return dict(pairs)
+
+    def between(self, base: Commit, head: Commit) -> list[StoredReport]:
+        """In this direction, bisections too."""
+        return list(filter(None, map(self.shown, self.pairs.get((base, head), ()))))
+
+    def of_axis(self, axis: str) -> Iterator[StoredReport]:
+        """Those of `compare --by`."""
+        return filter(None, (self.shown(each.uid) for each in self.listed if each.axis == axis))
+
+    def name(self, case: str) -> str:
+        """What a report's case is called today."""
+        return self._annotations.name(case)
+
+    def excluded_cases(self, stored: StoredReport) -> set[str]:
+        """Those of which a run that it rests on has been excluded since."""
+        runs = self._state.runs
+        return runs.excluded_from_reports.get(stored.uid, set()) if runs else set()
+
+    def standing(self, stored: StoredReport) -> list[Result]:
+        """The results that may stand for a pair of commits or of rivals."""
+        excluded = self.excluded_cases(stored)
+        return [
+            result
+            for result in (() if stored.bisection else stored.report.results)
+            if excluded.isdisjoint(map(self.name, (result.case, result.against or result.case)))
+        ]
+
+    def _read(self, uid: str) -> StoredReport | None:
+        """Without the paths of logs, which are of the machine that measured."""
+        options, runs = self._state.options, self._state.runs
+        stored = runs.report(uid) if runs else None
+        if stored is None or options.machine not in ("", machine_of(stored)):
+            return None
+        results = [r for r in stored.report.results if options.selects(self.name(r.case))]
+        report = narrowed(stored.report, [replace(result, log=None) for result in results])
+        if bisection := stored.bisection:
+            trials = (replace(t, result=replace(t.result, log=None)) for t in bisection.trials)
+            bisection = replace(bisection, trials=tuple(trials))
+        return replace(stored, report=report, bisection=bisection) if results else None
+
+
+def narrowed(report: Report, results: Sequence[Result]) -> Report:
+    """With only these of its results, and their cases' flame graphs."""
+    cases = {result.case for result in results}
+    flames = tuple(flame for flame in report.flames if flame.case in cases)
+    return replace(report, results=tuple(results), flames=flames)
+
+
+def machine_of(stored: StoredReport) -> str:
+    return stored.report.machine.name if stored.report.machine else ""
+
+
+def page_of(stored: StoredReport) -> Page:
+    """What the terminal showed."""
+    return bisect_page(stored.bisection) if stored.bisection else comparison_page(stored.report)
+
+
+def summary_of(stored: StoredReport) -> Summary:
+    report, bisection, occasion = stored.report, stored.bisection, stored.occasion
+    page, verdict = page_of(stored), report.verdict
+    kind: Kind = "rivals" if report.by else "comparison"
+    kind = "pull request" if occasion.pull_request else kind
+    commits = [side.commit for side in report.sides]
+    if bisection:
+        kind, verdict = "bisection", report.results[0].verdict
+        verdict = verdict if bisection.culprit else "inconclusive"
+        commits += [bisection.commit, *bisection.candidates]
+    is_of_checkout = any(side.name.startswith(WORKING_TREE) for side in report.sides)
+    return Summary(
+        stored.uid,
+        stored.time,
+        kind,
+        verdict,
+        page.headline,
+        page.tone,
+        list(map(describe_side, report.sides)),
+        list(dict.fromkeys(filter(None, commits))),
+        list(dict.fromkeys(result.case for result in report.results)),
+        machine_of(stored),
+        report.command,
+        occasion.branch if occasion.pull_request or is_of_checkout else "",
+        occasion.pull_request,
+    )
