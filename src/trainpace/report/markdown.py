@@ -13,7 +13,7 @@ _ENTITIES = {"&": "&amp;", "<": "&lt;", ">": "&gt;"}
 # GitHub and GitLab find mentions, references, emoji and links in the rendered text, where an escape
 # is gone; a word joiner, which has no width, keeps them from matching.
 _ACTIVE = re.compile(
-    r"""@(?=[\w\\])|#(?=\d)|%(?=[\w"])|:(?=//|[\w+\\-]{1,50}:)|(?<=www)\.|(?<=\bGH)-(?=\d)""", re.I
+    r"""@(?=[\w\\.])|#(?=\d)|%(?=[\w"])|:(?=//|[\w+\\-]{1,50}:)|(?<=www)\.|(?<=\bGH)-(?=\d)""", re.I
 )
 _BLOCK_MARK = re.compile(r"^(\d{1,9}(?=[.)](?:\s|$))|(?=[-+#/]))")
 _PLAIN_NAME = re.compile(r"\w[\w.,=+/:\[\] -]*(?<! )")
