@@ -5,7 +5,6 @@ import pytest
 from support.forge import PROJECT, Reply
 from support.publishing import HEAD, HOSTILE, LATER, Rendered, comparison, crashed, save, timed
 
-from trainpace import TrainpaceError
 from trainpace.publish.gitlab import publish_gitlab
 
 SLOWER, FINE = comparison(timed("resnet")), comparison(timed("resnet", "unchanged"))
@@ -105,8 +104,3 @@ def test_a_dry_run_takes_the_pipelines_labels(gitlab, env, publish):
     env["CI_MERGE_REQUEST_LABELS"] = "bug,accept-slowdown"
     assert Rendered(publish(SLOWER, dry_run=True).preview).rows[0][1] == "! accepted"
     assert gitlab.requests == []
-
-
-def test_a_report_of_check_is_refused(publish):
-    with pytest.raises(TrainpaceError, match="report of check"):
-        publish(replace(SLOWER, kind="check"))

@@ -287,64 +287,133 @@ class GitHub(Service):
 
 class GitLab(Service):
     TOKEN, READ_TOKEN = "project-token-0123456789", "read-api-token-0123456789"
+    OTHER_TOKEN = "another-bots-token-0123456789"
     page_size = 20
-    _REQUEST = f"/api/v4/projects/(?:42|{PROJECT.replace('/', '%2F')})/merge_requests/7"
+    _PROJECT = f"/api/v4/projects/(?:42|{PROJECT.replace('/', '%2F')})"
+    _NOTES = rf"{_PROJECT}/(merge_requests/7|issues/\d+)/notes"
     routes = (
         ("GET", "/api/v4/user", "get_user"),
-        ("GET", _REQUEST, "get_request"),
-        ("GET", f"{_REQUEST}/notes", "list_notes"),
-        ("POST", f"{_REQUEST}/notes", "create_note"),
-        ("PUT", rf"{_REQUEST}/notes/(\d+)", "update_note"),
-        ("DELETE", rf"{_REQUEST}/notes/(\d+)", "delete_note"),
+        ("GET", f"{_PROJECT}/merge_requests/7", "get_request"),
+        ("GET", f"{_PROJECT}/issues", "list_issues"),
+        ("POST", f"{_PROJECT}/issues", "create_issue"),
+        ("PUT", rf"{_PROJECT}/issues/(\d+)", "update_issue"),
+        ("GET", _NOTES, "list_notes"),
+        ("POST", _NOTES, "create_note"),
+        ("PUT", rf"{_NOTES}/(\d+)", "update_note"),
+        ("DELETE", rf"{_NOTES}/(\d+)", "delete_note"),
     )
 
     def __init__(self):
         super().__init__()
-        self.notes, self.quick_actions = [], []
+        self.notes, self.quick_actions = [], []  # the merge request's notes
+        self.issues, self.has_issues = {}, True
+        self._threads = {"merge_requests/7": self.notes}
         self.merge_request = {"iid": 7, "sha": "b" * 40, "labels": []}
         self.merge_request["web_url"] = f"https://gitlab.invalid/{PROJECT}/-/merge_requests/7"
 
-    def add_note(self, body, author=2, system=False):
+    def add_note(self, body, author=2, system=False, on="merge_requests/7"):
         note = {"id": next(self.ids), "body": body, "author": {"id": author}, "system": system}
-        self.notes.append(note)
+        self._threads[on].append(note)
         return note
+
+    def add_issue(self, title, description, author=2, labels=()):
+        iid = len(self.issues) + 1
+        self._threads[f"issues/{iid}"] = []
+        self.issues[iid] = {
+            **{"id": next(self.ids), "iid": iid, "title": title, "description": description},
+            **{"author": {"id": author}, "state": "opened", "labels": list(labels)},
+            "web_url": f"https://gitlab.invalid/{PROJECT}/-/issues/{iid}",
+        }
+        return self.issues[iid]
+
+    def comments(self, iid):
+        return [note for note in self._threads[f"issues/{iid}"] if not note["system"]]
 
     def authorise(self, request):
         token = request.headers.get("PRIVATE-TOKEN")
-        if token not in (self.TOKEN, self.READ_TOKEN):
+        users = {self.TOKEN: 1, self.READ_TOKEN: 1, self.OTHER_TOKEN: 3}
+        if token not in users:
             raise Reply(401, {"message": "401 Unauthorized"})
+        request.user = {"id": users[token]}
         if token == self.READ_TOKEN and request.method != "GET":
             raise Reply(403, {"error": "insufficient_scope"})
+        if "/issues" in request.path and not self.has_issues:
+            raise Reply(403, {"message": "403 Forbidden"})
 
     def get_user(self, request):
-        return Reply(200, {"id": 1, "username": "project_42_bot"})
+        return Reply(200, {**request.user, "username": "project_42_bot"})
 
     def get_request(self, request):
         return Reply(200, self.merge_request)
 
-    def list_notes(self, request):
-        return self.paged(request, self.notes[:: 1 if request.query.get("sort") == "asc" else -1])
+    def list_issues(self, request):
+        query = request.query
+        state = self._word(query, "state", ("all", "opened", "closed"))
+        found = [
+            issue
+            for issue in reversed(self.issues.values())
+            if state in (None, "all", issue["state"])
+            and query.get("author_id") in (None, str(issue["author"]["id"]))
+            and set(filter(None, query.get("labels", "").split(","))) <= set(issue["labels"])
+        ]
+        return self.paged(request, found)
 
-    def create_note(self, request):
-        return Reply(201, self.add_note(self._body(request), author=1))
+    def create_issue(self, request):
+        title, labels = request.body.get("title", ""), request.body.get("labels", "")
+        if not 0 < len(title) <= 255:
+            raise Reply(400, {"message": {"title": ["is too long (maximum is 255 characters)"]}})
+        description = self._markdown(request, "description", 1_048_576)
+        return Reply(201, self.add_issue(title, description, request.user["id"], labels.split(",")))
 
-    def update_note(self, request, key):
-        self._own(key)["body"] = self._body(request)
-        return Reply(200, self._own(key))
+    def update_issue(self, request, iid):
+        self._thread(f"issues/{iid}")
+        issue = self.issues[int(iid)]
+        if not request.body.keys() & {"description", "state_event"}:
+            raise Reply(400, {"error": "at least one parameter must be provided"})
+        if "description" in request.body:
+            issue["description"] = self._markdown(request, "description", 1_048_576)
+        if event := self._word(request.body, "state_event", ("close", "reopen")):
+            issue["state"] = "closed" if event == "close" else "opened"
+            self.add_note(issue["state"], request.user["id"], system=True, on=f"issues/{iid}")
+        return Reply(200, issue)
 
-    def delete_note(self, request, key):
-        self.notes.remove(self._own(key))
+    def list_notes(self, request, on):
+        order = 1 if request.query.get("sort") == "asc" else -1
+        return self.paged(request, self._thread(on)[::order])
+
+    def create_note(self, request, on):
+        self._thread(on)
+        return Reply(201, self.add_note(self._markdown(request), request.user["id"], on=on))
+
+    def update_note(self, request, on, key):
+        note = self._own(request, on, key)
+        note["body"] = self._markdown(request)
+        return Reply(200, note)
+
+    def delete_note(self, request, on, key):
+        self._thread(on).remove(self._own(request, on, key))
         return Reply(204)
 
-    def _own(self, key):
-        note = next((one for one in self.notes if one["id"] == int(key)), None)
-        if note is None or note["author"]["id"] != 1:
+    def _thread(self, on):
+        if on not in self._threads:
+            raise Reply(404, {"message": "404 Not found"})
+        return self._threads[on]
+
+    def _own(self, request, on, key):
+        note = next((one for one in self._thread(on) if one["id"] == int(key)), None)
+        if note is None or note["author"] != request.user:
             raise Reply(403 if note else 404, {"message": "Forbidden" if note else "Not found"})
         return note
 
-    def _body(self, request):
-        body = request.body.get("body", "")
-        if not 0 < len(body) <= 1_000_000:
-            raise Reply(400, {"message": "400 Bad request - Note is too long, or empty"})
-        self.quick_actions += re.findall(r"^/\w+", body, re.MULTILINE)
-        return body
+    def _word(self, fields, key, words):
+        if fields.get(key) not in (None, *words):
+            raise Reply(400, {"error": f"{key} does not have a valid value"})
+        return fields.get(key)
+
+    def _markdown(self, request, key="body", most=1_000_000):
+        """As it is kept. Any line that starts with a slash counts here, even one within code."""
+        text = request.body.get(key, "").replace("\r", "").rstrip()
+        if not 0 < len(text) <= most:
+            raise Reply(400, {"message": f"400 Bad request - {key} is too long, or empty"})
+        self.quick_actions += re.findall(r"^/\w+", text, re.MULTILINE)
+        return text

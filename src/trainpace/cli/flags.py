@@ -274,6 +274,12 @@ PUBLISHING = (
     ),
     STRICT,
     _flag(
+        "unconfirmed",
+        bool,
+        switch("--unconfirmed", "Open issues for regressions not measured again, too."),
+        False,
+    ),
+    _flag(
         "dry_run",
         bool,
         switch("--dry-run", "Print the text. Needs no token and no network."),

@@ -47,17 +47,12 @@ def github(
     summary_only: Annotated[
         bool, switch("--summary-only", "Write the step summary, and post nothing.")
     ] = False,
-    unconfirmed: Annotated[
-        bool, switch("--unconfirmed", "Open issues for regressions not measured again, too.")
-    ] = False,
 ) -> None:
     """A comparison to its pull request, or a report of check to the nightly issues."""
     from trainpace.publish.github import publish_github
 
     target = {"project": repo, "number": pr, "token": token, "api_url": api_url}
-    _publish(
-        cli, publish_github, file, **target, summary_only=summary_only, unconfirmed=unconfirmed
-    )
+    _publish(cli, publish_github, file, **target, summary_only=summary_only)
 
 
 @takes(*flags.PUBLISHING, *flags.RETRYING, *flags.RESULT)
@@ -65,7 +60,8 @@ def gitlab(
     cli: Invocation,
     file: flags.ReportFile,
     project: Annotated[
-        str | None, text("--project", "ID_OR_PATH", "By default the merge request's project.")
+        str | None,
+        text("--project", "ID_OR_PATH", "By default the pipeline's, or its merge request's."),
     ] = None,
     mr: Annotated[int | None, number("--mr", "By default CI_MERGE_REQUEST_IID.")] = None,
     token: Annotated[
@@ -75,7 +71,7 @@ def gitlab(
         str | None, text("--api-url", "URL", "By default CI_API_V4_URL, or gitlab.com's.")
     ] = None,
 ) -> None:
-    """A comparison to its merge request."""
+    """A comparison to its merge request, or a report of check to the nightly issues."""
     from trainpace.publish.gitlab import publish_gitlab
 
     _publish(cli, publish_gitlab, file, project=project, number=mr, token=token, api_url=api_url)

@@ -20,6 +20,7 @@ from trainpace.model.units import format_duration
 from trainpace.report.page import one_line
 
 T = TypeVar("T")
+U = TypeVar("U")
 
 _MAX_TRIES = 5  # for rate limits, and as many again for other trouble
 _MAX_PAGES = 100
@@ -110,10 +111,20 @@ class Api:
         if first is None:
             raise TrainpaceError(f"{self.service} lists over {_MAX_PAGES} pages for {path}")
 
-    def create(self, path: str, shape: type[T], body: object, find: Callable[[], list[T]]) -> T:
-        """A POST that may have arrived is sent again only after `find` has not seen its result."""
+    def create(
+        self,
+        path: str,
+        shape: type[T],
+        body: object,
+        find: Callable[[], list[U]],
+        convert: Callable[[T], U],
+    ) -> U:
+        """A POST that may have arrived is sent again only after `find` has not seen its result.
+
+        `convert` makes of the answer what `find` gives.
+        """
         url = self.root.join(path)
-        return self._retry(lambda: self._request("POST", url, body).read(shape), find)
+        return self._retry(lambda: convert(self._request("POST", url, body).read(shape)), find)
 
     def _retry(self, request: Callable[[], T], find: Callable[[], list[T]] | None = None) -> T:
         failures: Counter[type] = Counter()

@@ -61,8 +61,11 @@ def publish_github(report: Report, settings: PublishSettings) -> Published:
 
 
 def _publish_night(report: Report, job: _ActionsJob, settings: PublishSettings) -> Published:
-    night = Night(report, settings, job.origin.url)
-    published = Published(report.verdict, not report.exit_code())
+    server = settings.variable("GITHUB_SERVER_URL")
+    repository = settings.project or settings.variable("GITHUB_REPOSITORY")
+    compare_url = f"{server}/{repository}/compare" if server and repository else ""
+    night = Night(report, settings, job.origin.url, compare_url)
+    published = night.outcome()
     if settings.dry_run:
         return replace(published, preview=night.preview())
     _write_summary(settings, night.text, published)

@@ -2,21 +2,22 @@
 
 import contextlib
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from functools import cached_property
 
 from pydantic import BaseModel
 
 from trainpace.model.errors import TrainpaceError
 from trainpace.publish.api import Api, RefusedError, ignoring_refusal
-from trainpace.publish.comment import Marker, has_marker
+from trainpace.publish.comment import Marker
 from trainpace.publish.review import Comment, PublishSettings, Thread, User
+from trainpace.publish.tracker import ISSUE_LABEL, TrackedIssue, Tracker
 from trainpace.report.page import clip
 
 _HEADERS = {"Accept": "application/vnd.github+json", "X-GitHub-Api-Version": "2022-11-28"}
-_ISSUE_LABEL = "trainpace"
 _ACTIONS_BOT = "github-actions[bot]"
-_UNLABELLED_PAGES = 3  # of our newest issues, searched for those that have lost the label
+_OPEN = {"state": "open"}
+_CLOSED = {"state": "closed", "state_reason": "completed"}
 
 
 class Label(BaseModel):
@@ -62,12 +63,16 @@ class Issue(BaseModel):
     state: str = "open"
     pull_request: object = None
 
+    def tracked(self) -> TrackedIssue:
+        return TrackedIssue(self.number, self.body or "", self.html_url, self.state == "open")
 
-class GitHub:
+
+class GitHub(Tracker):
     """One repository, as one token sees it."""
 
     def __init__(self, api: Api, repository: str) -> None:
-        self.api, self.path = api, f"repos/{repository}"
+        super().__init__(api)
+        self.path = f"repos/{repository}"
 
     def pull(self, number: int) -> Pull:
         return self.api.call("GET", f"{self.path}/pulls/{number}", Pull)
@@ -87,25 +92,27 @@ class GitHub:
         # Only the newest status of a context is shown, so a repeat does no harm.
         self.api.call("POST", f"{self.path}/statuses/{commit}", object, status)
 
-    def issues(self, key: Marker) -> list[Issue]:
-        """Ours with this key, oldest first. A recent one is found even if its label is gone."""
-        path, issues = f"{self.path}/issues", {}
-        for query, pages in (
-            ({"labels": _ISSUE_LABEL}, None),
-            ({"creator": self._login or _ACTIONS_BOT}, _UNLABELLED_PAGES),
-        ):
-            for issue in self.api.pages(path, Issue, {"state": "all", **query}, pages):
-                is_wanted = issue.pull_request is None and has_marker(issue.body, key)
-                if is_wanted and self.is_us(issue.user):
-                    issues[issue.number] = issue
-        return [issues[number] for number in sorted(issues)]
+    def _own_issues(self, label: str | None, pages: int | None) -> Iterator[TrackedIssue]:
+        query = {"labels": label} if label else {"creator": self._login or _ACTIONS_BOT}
+        for issue in self.api.pages(f"{self.path}/issues", Issue, {"state": "all", **query}, pages):
+            if issue.pull_request is None and self.is_us(issue.user):
+                yield issue.tracked()
 
-    def open_issue(self, title: str, body: str, key: Marker) -> Issue:
-        issue = {"title": _fitted(title, 256), "body": body, "labels": [_ISSUE_LABEL]}
-        return self.api.create(f"{self.path}/issues", Issue, issue, lambda: self.issues(key))
+    def open_issue(self, title: str, body: str, key: Marker) -> TrackedIssue:
+        fields = {"title": _fitted(title, 256), "body": body, "labels": [ISSUE_LABEL]}
+        path = f"{self.path}/issues"
+        return self.api.create(path, Issue, fields, lambda: self.issues(key), Issue.tracked)
 
-    def edit_issue(self, issue: Issue, changes: Mapping[str, str]) -> None:
+    def edit_issue(
+        self, issue: TrackedIssue, body: str | None = None, is_open: bool | None = None
+    ) -> None:
+        changes = {} if body is None else {"body": body}
+        if is_open is not None:
+            changes |= _OPEN if is_open else _CLOSED
         self.api.call("PATCH", f"{self.path}/issues/{issue.number}", object, changes)
+
+    def thread(self, issue: TrackedIssue) -> Thread:
+        return IssueThread(self, issue.number)
 
     def is_us(self, author: User | None) -> bool:
         author = author or User()

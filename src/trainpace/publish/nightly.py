@@ -1,4 +1,4 @@
-"""A report of `check` on GitHub: a comment in the month's issue, and an issue per regression.
+"""A report of `check` in a tracker: a comment in the month's issue, and an issue per regression.
 
 All that trainpace remembers from night to night is in the markers of those issues.
 """
@@ -29,8 +29,8 @@ from trainpace.publish.comment import (
     marker_of,
     run_item,
 )
-from trainpace.publish.github_api import GitHub, Issue, IssueThread
 from trainpace.publish.review import PublishSettings
+from trainpace.publish.tracker import TrackedIssue, Tracker
 from trainpace.report.comparison import commit_step, next_steps, one_per_gap
 from trainpace.report.markdown import bullet, escape, paragraphs
 from trainpace.report.page import Fact, clip, count, one_line
@@ -41,7 +41,6 @@ _ID_LENGTH = 10  # hexadecimal digits for each series in a marker
 _ISSUE_BYTES = 30_000  # the marker can take as much again
 _OPEN_ROWS = 60  # a longer table is folded, since a month has thirty of them
 _OPEN_LOGS = 2
-_CLOSED = {"state": "closed", "state_reason": "completed"}
 _MONTH_BODY = (
     "Each night, trainpace adds a comment here with every case's newest result beside the "
     "level of its history. A confirmed regression also gets an issue of its own, so there is "
@@ -52,12 +51,19 @@ _MONTH_BODY = (
 class Night:
     """One report of `check`. Its time is that of its newest run."""
 
-    def __init__(self, report: Report, settings: PublishSettings, run_url: str) -> None:
-        self._report, self._settings, self._run_url = report, settings, run_url
+    def __init__(
+        self, report: Report, settings: PublishSettings, run_url: str, compare_url: str
+    ) -> None:
+        """`compare_url`, followed by /OLD...NEW, shows the commits between two. It may be empty."""
+        self._report, self._settings = report, settings
+        self._run_url, self._compare_url = run_url, compare_url
         times = (_parse_time(result.standing.head_time) for result in report.results)
         self._time = max(filter(None, times), default=datetime.now(UTC))
         self._stamp = self._time.isoformat(timespec="seconds")
         self._title_suffix = f" ({settings.name})" if settings.name else ""
+
+    def outcome(self) -> Published:
+        return Published(self._report.verdict, not self._report.exit_code())
 
     def text(self, max_bytes: int, issue_news: Iterable[str] = ()) -> str:
         """The night's comment. `issue_news` are sentences in Markdown."""
@@ -90,42 +96,45 @@ class Night:
             blocks += [heading(title), self._issue_body(episode)]
         return paragraphs(*blocks)
 
-    def post(self, github: GitHub, published: Published) -> None:
+    def post(self, tracker: Tracker, published: Published) -> None:
         """Notes each post in `published` as it is made, so that an error loses none."""
-        ours = github.issues({"name": self._settings.name})
+        ours = tracker.issues({"name": self._settings.name})
         regressions = [issue for issue in ours if has_marker(issue.body, {"kind": "regression"})]
-        thread = IssueThread(github, self._month_issue(github, ours, published).number)
+        thread = tracker.thread(self._month_issue(tracker, ours, published))
         issue_news: list[str] = []
         try:
-            issue_news += self._post_regressions(github, regressions, published)
+            issue_news += self._post_regressions(tracker, regressions, published)
         finally:  # the night's results are posted, whatever became of its issues
             key = {"kind": "night", "day": self._stamp[:10]}
+            # GitLab would take more, but one page has to show a month of these.
             comment, action = thread.keep_one(key, self.text(COMMENT_BYTES, issue_news))
-            published.url = comment.html_url
-            published.posts.append(Post("comment", action, comment.html_url))
+            published.url = thread.url_of(comment)
+            published.posts.append(Post("comment", action, published.url))
 
     def _marker(self, kind: str, **fields: str) -> Marker:
         return {"kind": kind, "name": self._settings.name, **fields}
 
-    def _month_issue(self, github: GitHub, ours: list[Issue], published: Published) -> Issue:
+    def _month_issue(
+        self, tracker: Tracker, ours: list[TrackedIssue], published: Published
+    ) -> TrackedIssue:
         key = self._marker("month", month=f"{self._time:%Y-%m}")
         if existing := next((issue for issue in ours if has_marker(issue.body, key)), None):
             return existing
         month = f"{calendar.month_name[self._time.month]} {self._time.year}"
         title = f"Training benchmarks, {month}{self._title_suffix}"
-        issue = github.open_issue(title, marked(_MONTH_BODY, key), key)
-        published.posts.append(Post("monthly issue", "opened", issue.html_url))
+        issue = tracker.open_issue(title, marked(_MONTH_BODY, key), key)
+        published.posts.append(Post("monthly issue", "opened", issue.url))
         for old in ours:
-            if old.state == "open" and "" < marker_of(old.body).get("month", "") < key["month"]:
-                github.edit_issue(old, _CLOSED)
-                published.posts.append(Post("monthly issue", "closed", old.html_url))
+            if old.is_open and "" < marker_of(old.body).get("month", "") < key["month"]:
+                tracker.edit_issue(old, is_open=False)
+                published.posts.append(Post("monthly issue", "closed", old.url))
         return issue
 
     def _post_regressions(
-        self, github: GitHub, issues: list[Issue], published: Published
+        self, tracker: Tracker, issues: list[TrackedIssue], published: Published
     ) -> Iterator[str]:
         """Gives a sentence for each issue that the night's comment should point to."""
-        known = [Episode.read(marker_of(issue.body), issue.state == "open") for issue in issues]
+        known = [Episode.read(marker_of(issue.body), issue.is_open) for issue in issues]
         if any((_parse_time(episode.seen) or self._time) > self._time for episode in known):
             published.warnings.append("a later night has been published, so no issue was changed")
             return
@@ -133,17 +142,17 @@ class Night:
         earlier = deepcopy(known)
         new = self._update(known)
         for issue, before, episode in zip(issues, earlier, known, strict=True):
-            action = self._follow_up(github, issue, before, episode)
+            action = self._follow_up(tracker, issue, before, episode)
             if action:
-                published.posts.append(Post("regression issue", action, issue.html_url))
+                published.posts.append(Post("regression issue", action, issue.url))
             if action == "closed" or (episode.pending and episode.is_open):
                 yield f"{'Closed' if action == 'closed' else 'Still open'}: #{issue.number}"
         for episode in new[:_MAX_NEW_ISSUES]:
-            github.api.policy.sleep(1)  # as GitHub asks, between one creation and the next
+            tracker.api.policy.sleep(1)  # as GitHub asks, between one creation and the next
             marker = self._marker("regression", **episode.marker())
             body = marked(self._issue_body(episode), marker)
-            issue = github.open_issue(self._issue_title(episode), body, marker)
-            published.posts.append(Post("regression issue", "opened", issue.html_url))
+            issue = tracker.open_issue(self._issue_title(episode), body, marker)
+            published.posts.append(Post("regression issue", "opened", issue.url))
             yield f"Opened: #{issue.number}"
         if waiting := len(new[_MAX_NEW_ISSUES:]):
             published.warnings.append(f"{count(waiting, 'more regression')} will get issues later")
@@ -195,14 +204,14 @@ class Night:
         return new[-1]
 
     def _follow_up(
-        self, github: GitHub, issue: Issue, before: "Episode", episode: "Episode"
+        self, tracker: Tracker, issue: TrackedIssue, before: "Episode", episode: "Episode"
     ) -> str:
         """The issue's text is left as it was, for people may have edited it. News is a comment."""
         if episode.marker() == before.marker():
             return ""
-        news, changes, action = [], {}, ""
+        news, action = [], ""
         if not episode.pending and episode.is_open and not episode.resolved:
-            news, changes, action = [self._closing_comment(episode)], _CLOSED, "closed"
+            news, action = [self._closing_comment(episode)], "closed"
             episode.resolved = True
         elif episode.pending and (episode.is_open or episode.resolved):
             if episode.onset != before.onset:
@@ -210,15 +219,15 @@ class Night:
             if more := [r for r in episode.tonight if _series_id(r) not in before.pending]:
                 again = "Reopening: this is worse again.\n"
                 news += ["These are worse too:\n" if episode.is_open else again, self._table(more)]
-            changes = {} if episode.is_open else {"state": "open"}
-            action = "reopened" if changes else "updated" if news else ""
+            action = "reopened" if not episode.is_open else "updated" if news else ""
             episode.resolved, episode.is_open = False, True
         episode.seen = self._stamp
         marker = self._marker("regression", **episode.marker())
         if news:  # first, and keyed by the change: if the edit fails, a repeat says it only once
             key = {"kind": "news", "about": _digest(repr(marker))}
-            IssueThread(github, issue.number).keep_one(key, paragraphs(*news))
-        github.edit_issue(issue, {"body": marked(issue.body or "", marker), **changes})
+            tracker.thread(issue).keep_one(key, paragraphs(*news))
+        is_open = {"closed": False, "reopened": True}.get(action)
+        tracker.edit_issue(issue, marked(issue.body, marker), is_open)
         return action
 
     def _issue_title(self, episode: "Episode") -> str:
@@ -232,10 +241,7 @@ class Night:
         return one_line(f"Regression: {title}{self._title_suffix}").replace("@", "@\u2060")
 
     def _issue_body(self, episode: "Episode") -> str:
-        results, settings = episode.tonight, self._settings
-        server = settings.variable("GITHUB_SERVER_URL")
-        repository = settings.project or settings.variable("GITHUB_REPOSITORY")
-        onset = episode.onset.describe(f"{server}/{repository}" if server and repository else "")
+        results, onset = episode.tonight, episode.onset.describe(self._compare_url)
         proof = "It was not measured again side by side, so a slower machine could be the cause."
         if all(result.standing.confirmed or result.standing.culprit for result in results):
             proof = (
@@ -286,8 +292,8 @@ class Onset:
             return self.culprit == other.culprit
         return bool({self.first_bad, self.culprit} & {other.first_bad, other.culprit} - {""})
 
-    def describe(self, repository_url: str = "") -> str:
-        """In Markdown. The commits are bare, so that GitHub links them."""
+    def describe(self, compare_url: str = "") -> str:
+        """In Markdown. The commits are bare, so that GitHub and GitLab link them."""
         good, bad, culprit = (escape(short_commit(commit)) for commit in vars(self).values())
         if culprit:
             return f"Bisecting names **{culprit}** as the commit that did it."
@@ -297,7 +303,7 @@ class Onset:
             return f"This began between two runs of {bad}."
         between = ""
         if is_commit(self.last_good) and is_commit(self.first_bad):
-            url = f"{repository_url}/compare/{self.last_good}...{self.first_bad}"
+            url = f"{compare_url}/{self.last_good}...{self.first_bad}"
             between = link("the commits between", url)
         return f"This began after {good} and by {bad}" + (f": see {between}." if between else ".")
 

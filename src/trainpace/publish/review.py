@@ -1,6 +1,6 @@
 """A comparison on a pull or merge request: its labels' say, and its one comment.
 
-This is all that GitHub and GitLab have in common.
+All of this is the same on GitHub and GitLab.
 """
 
 import os
@@ -250,7 +250,9 @@ class Thread(ABC):
         return [c for c in comments if has_marker(c.body, key) and self.is_ours(c)]
 
     def _add(self, text: str, key: Marker) -> Comment:
-        return self._api.create(self._list_path, Comment, {"body": text}, lambda: self._find(key))
+        return self._api.create(
+            self._list_path, Comment, {"body": text}, lambda: self._find(key), lambda added: added
+        )
 
     def _edit(self, comment: Comment, text: str) -> Comment | None:
         """None if someone has just deleted it."""
