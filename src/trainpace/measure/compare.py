@@ -20,6 +20,7 @@ from trainpace.model.case import Case, Command
 from trainpace.model.causes import Flame
 from trainpace.model.comparison import Report, Result, Side, make_report
 from trainpace.model.errors import TrainpaceError, first_few
+from trainpace.model.machine import Machine
 from trainpace.model.options import Options
 from trainpace.model.packages import PackageChange, Packages, merged, package_changes
 from trainpace.model.round import Round
@@ -113,6 +114,7 @@ class Comparison:
         notes += self._upgrade.notes
         method_notes = (note for each in passes for note in each.method_notes())
         notes = list(dict.fromkeys(notes))
+        machine = self._recorder.machine_of(variants)
         report = replace(
             make_report(
                 results,
@@ -124,7 +126,8 @@ class Comparison:
                 options.rule_out,
             ),
             method_notes=tuple(dict.fromkeys(method_notes)),
-            machine=self._recorder.machine_of(variants),
+            machine=machine,
+            other_machines=_other_machines(variants, machine),
             by=self._by,
             packages=tuple(packages),
             flames=tuple(f for f in self._flames if any(r.case == f.case for r in results)),
@@ -201,6 +204,13 @@ def compare_by(axis: str, options: Options | None = None) -> Report:
         comparison = Comparison(session, options, by=axis)
         results = comparison.measure(matchups, plan.suite.speedup_baselines)
         return comparison.report(results, list(sides.values()), [*plan.notes, *here.notes])
+
+
+def _other_machines(variants: Sequence[Variant], usual: Machine) -> dict[str, tuple[Machine, ...]]:
+    by_case: dict[str, list[Machine]] = {}
+    for variant in variants:
+        by_case.setdefault(variant.case.name, []).extend(variant.machines)
+    return {case: tuple(dict.fromkeys(ran)) for case, ran in by_case.items() if set(ran) - {usual}}
 
 
 def _imported(runs: Sequence[Run]) -> Packages | None:

@@ -250,6 +250,9 @@ class Report:
     flames: tuple[Flame, ...] = ()
     profiling_seconds: float | None = None  # for causes and counts, beside `seconds`
     packages: tuple[PackageChange, ...] = ()  # that the sides imported differently
+    # By case, all that it ran on, if that was not `machine` alone. On a cluster, a case's machine
+    # has the processors and devices of its own lease.
+    other_machines: Mapping[str, tuple[Machine, ...]] = field(default_factory=dict)
 
     @property
     def verdict(self) -> Verdict:
