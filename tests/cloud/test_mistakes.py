@@ -11,6 +11,7 @@ from support.project import prints_time
 
 import trainpace
 from trainpace import TrainpaceError
+from trainpace.history.check import check
 from trainpace.measure.remote import on_cluster
 
 GOOD = (EXAMPLES / "wheel.yaml").read_text()
@@ -80,6 +81,9 @@ def test_mistakes_are_found_without_asking_aws(project, monkeypatch):
     assert "not an image's name" in refusal(project, image="a; reboot")
     assert "is neither" in refusal(project, settings={"head_env": project.folder.relative_to("/")})
     assert "is not a wheel" in refusal(project, settings={"head_env": project / "a.whl"})
+    for file, words in (("none.yaml", "cannot read"), (EXAMPLES / "wheel.yaml", "no time for set")):
+        with pytest.raises(TrainpaceError, match=words):  # on a night with no suspect too
+            check(project.options(cluster=project / file), confirm=True, time_limit=30)
     project.write({"a.log": "step 1 step_time 1\nstep 2 step_time 1\n", "data/.aws/x": ""})
     logs = [project / "a.log"] * 2
     assert "launches nothing" in refusal(project, trainpace.compare_logs, paths=logs)

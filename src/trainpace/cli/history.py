@@ -36,7 +36,7 @@ class _ExportFormat(StrEnum):
 @takes(
     *(flags.KEYWORDS, flags.ACCEPT, flags.STRICT, flags.MACHINE, flags.VERBOSE, *flags.RESULT),
     *(*flags.PROJECT, *flags.TWO_SIDES, *flags.POOL, flags.BASE_ENV, flags.HEAD_ENV),
-    *(flags.CACHE_DIR, flags.SEED, *flags.EXPLAINING, flags.PINS),
+    *(flags.CACHE_DIR, flags.SEED, *flags.EXPLAINING, flags.PINS, *flags.CLOUD),
     junit=True,
 )
 def check(
@@ -53,7 +53,8 @@ def check(
     """Judge the newest stored runs against their history: the nightly verdict."""
     from trainpace.history.check import check
 
-    report = check(cli.options, as_of, metric, confirm, bisect).under(cli.strict)
+    cloud = cli.values(flags.CLUSTER_TIME, flags.IMAGE)
+    report = check(cli.options, as_of, metric, confirm, bisect, **cloud).under(cli.strict)
     cli.send(report)
     raise typer.Exit(report.exit_code())
 

@@ -38,7 +38,8 @@ from trainpace.store.rows import StoredRun
 from trainpace.store.serialise import dump, load
 from trainpace.store.store import Store
 
-# What each kind of event holds. A "result" is of the type that the function returns.
+# What each kind of event holds. A "result" is of the type that the function returns, and a "part"
+# of the type that it yields.
 EVENT_TYPES: dict[str, Any] = {
     "say": str,
     "show": Activity,
@@ -47,6 +48,7 @@ EVENT_TYPES: dict[str, Any] = {
     "round": Round,
     "report": StoredReport,
     "error": str,
+    "end": bool,  # in place of a result, after a generator's last part
 }
 
 _FOLDER = LOG_FILE.parent
@@ -101,10 +103,15 @@ def work() -> None:
         options = Options(**settings, progress=events)
         with events.sending_what_is_stored():
             result = function(options=options, **_load_values(function, request.arguments))
+            ending = "result", result
+            if isinstance(result, Iterator):
+                for part in result:
+                    events.write_part(part)
+                ending = "end", True
     except (TrainpaceError, OSError) as error:
         events.write("error", str(error))
     else:
-        events.write("result", result)
+        events.write(*ending)
 
 
 def _load_values(annotated: Any, plain: Mapping[str, Any]) -> dict[str, Any]:
@@ -153,6 +160,12 @@ class EventWriter(Progress):
         with self._lock, LOG_FILE.open("ab") as file:
             file.write(encode_event(self._written.total(), kind, dump(value)))
             self._written[kind] += 1
+
+    def write_part(self, part: object) -> None:
+        """After the runs and logs that it rests on."""
+        with self._lock:
+            self._send_new_records()
+            self.write("part", part)
 
     @contextlib.contextmanager
     def sending_what_is_stored(self) -> Iterator[None]:

@@ -4,13 +4,14 @@ The head's repository has every commit's place in history, but the files of a fe
 none of the user's git settings, hooks or remotes, which is where tokens are kept.
 """
 
+import inspect
 import os
 import tarfile
 import zipfile
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from pathlib import Path
-from typing import Generic, TypeVar, get_type_hints
+from typing import Generic, TypeVar, get_args, get_type_hints
 
 from trainpace.cloud.event_log import PROJECT_FOLDER
 from trainpace.cloud.head import HeadRequest
@@ -27,6 +28,7 @@ from trainpace.repo.private_files import (
     tracked,
 )
 from trainpace.repo.worktree import (
+    PinnedRepo,
     Snapshot,
     export,
     snapshot_commit,
@@ -57,20 +59,25 @@ class RemoteCall(Generic[T]):
     """`function(options=options, **arguments)`, to be made on a cluster's head.
 
     The head imports the function by name. Its arguments and its result travel as JSON, by its
-    annotations. The result is a dataclass with the fields `usage` and `notes`.
+    annotations. The result is a dataclass with the fields `usage` and `notes`. A generator
+    has no result, and each part that it yields travels at once.
     """
 
-    function: Callable[..., T]
+    function: Callable[..., T | Iterator[T]]
     arguments: Mapping[str, object]
     options: Options
     project: Project
     suite: Suite  # the one that the head will run; empty for commands that are given outright
     # The commits whose files it needs besides the checkout's, by the argument that names each.
     commits: Mapping[str, str] = field(default_factory=dict)
+    more_commits: Sequence[str] = ()  # and those that no argument names outright
 
     @property
     def result_type(self) -> type[T]:
-        result_type: type[T] = get_type_hints(self.function)["return"]
+        """For a generator, that of its parts."""
+        returned = get_type_hints(self.function)["return"]
+        yields = inspect.isgeneratorfunction(self.function)
+        result_type: type[T] = get_args(returned)[0] if yields else returned
         return result_type
 
 
@@ -121,7 +128,8 @@ def write_payload(
     why = "sent only as committed, since git's filter may have decrypted them"
     notes += _note(why, _encrypt_again(copy, tree), "name")
     if project.repo and tree.commit:
-        others = [snapshot_commit(project.repo, commit) for commit in call.commits.values()]
+        commits = dict.fromkeys([*call.commits.values(), *call.more_commits])
+        others = [pinned for commit in commits for pinned in _pinned_by(project.repo, commit)]
         _stop_borrowing(copy, tree, others)
     packed = {option: f"{option}/{wheel.name}" for option, wheel in wheels.items()}
     request = file.with_name("request")
@@ -248,9 +256,18 @@ def _encrypt_again(folder: Path, tree: Snapshot) -> list[str]:
     return private
 
 
-def _stop_borrowing(folder: Path, tree: Snapshot, others: Sequence[Snapshot]) -> None:
+def _pinned_by(repo: Repo, commit: str) -> list[PinnedRepo]:
+    """The commit and those of its submodules."""
+    try:
+        return snapshot_commit(repo, commit).repos
+    except TrainpaceError:
+        # A submodule lacks its commit. The head says so too, if a search ever comes to this one.
+        return [PinnedRepo(repo, commit, "")]
+
+
+def _stop_borrowing(folder: Path, tree: Snapshot, others: Sequence[PinnedRepo]) -> None:
     """Give an export of `tree`, which borrows the user's objects, those that the head needs."""
-    needed = [pinned for snapshot in (tree, *others) for pinned in snapshot.repos]
+    needed = [*tree.repos, *others]
     for pinned in tree.repos:
         repo, copy = pinned.repo, folder / pinned.prefix
         commits = sorted({other.commit for other in needed if other.repo == repo})
@@ -278,7 +295,8 @@ def _copy_objects(repo: Repo, tips: list[bytes], commits: list[str], copy: Path)
     """All commits that lead to the tips or to `commits`, and the files of `commits` alone."""
     starts = b"\n".join([*tips, *map(str.encode, commits)])
     history = git(repo.root, "rev-list", "--stdin", data=starts).split()
-    listing = git(repo.root, "rev-list", "--objects", "--no-walk", *commits)
+    chosen = "\n".join(commits).encode()
+    listing = git(repo.root, "rev-list", "--objects", "--no-walk", "--stdin", data=chosen)
     files = [line.partition(b" ")[0] for line in listing.split(b"\n")[:-1]]
     names = b"".join(name + b"\n" for name in dict.fromkeys([*tips, *history, *files]))
     pack = ".git/objects/pack/pack-sent.pack"

@@ -5,10 +5,10 @@ import re
 import tempfile
 import time
 import typing
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from datetime import datetime
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, Generic, TypeVar
 
 from trainpace.cloud import NODE_PYTHON, event_log
 from trainpace.cloud.cluster_file import ClusterFile, make_launch_config, read_cluster_file
@@ -19,7 +19,8 @@ from trainpace.cloud.payload import RemoteCall, linked_paths, write_payload
 from trainpace.execute.cleanup import unwinding_on_termination
 from trainpace.execute.logfile import LogFile, log_stem
 from trainpace.model.errors import TrainpaceError
-from trainpace.model.options import Activity, Progress
+from trainpace.model.machine import Usage
+from trainpace.model.options import Activity, Options, Progress
 from trainpace.model.round import StoredReport
 from trainpace.model.units import format_duration
 from trainpace.store.rows import StoredRun
@@ -36,15 +37,41 @@ _FIRST_TRIES = 3  # to reach a head that has never answered
 _LOG_PATH = re.compile(r"(?<!\S)/\S+\.log\b")
 
 
-def run_on_cluster(call: RemoteCall[T], limit: float | None, image: str | None) -> T:
-    """On the cluster that `call.options.cluster` describes, for at most `limit` seconds.
+@dataclass(frozen=True)
+class ClusterWork(Generic[T]):
+    """What a cluster gave, and what it cost."""
 
-    Every mistake that can be found here is found before anything is paid for.
-    """
-    options, project, progress = call.options, call.project, call.options.progress
+    parts: list[T]  # what a generator yielded, or a function's one result
+    usage: Usage
+    notes: list[str]
+    error: TrainpaceError | None = None  # why it ended early
+
+
+def run_on_cluster(call: RemoteCall[T], limit: float | None, image: str | None) -> T:
+    """A function's result, with the cluster's usage and notes."""
+    work = work_on_cluster(call, limit, image)
+    if work.error or not work.parts:
+        raise work.error or TrainpaceError("the head sent no result")
+    return typing.cast(T, _completed(work.parts[-1], work, call.options))
+
+
+def checked_request(options: Options, limit: float | None) -> tuple[ClusterFile, float]:
+    """The cluster's file and its time limit. It asks AWS nothing."""
     assert options.cluster
     file = read_cluster_file(options.cluster, options.folder)
-    limit = _time_limit(limit, options.budget)
+    if options.on == "slurm" or options.address:
+        raise TrainpaceError("--cluster starts its own Ray cluster; leave out --on and --address")
+    return file, _time_limit(limit, options.budget)
+
+
+def work_on_cluster(call: RemoteCall[T], limit: float | None, image: str | None) -> ClusterWork[T]:
+    """On the cluster that `call.options.cluster` describes, for at most `limit` seconds.
+
+    Every mistake that can be found here is raised before anything is paid for. Later trouble is
+    the `error` of what had been done by then.
+    """
+    options, project, progress = call.options, call.project, call.options.progress
+    file, limit = checked_request(options, limit)
     _check_call(call, file)
     links = linked_paths(project, call.suite)
     store = create_store(options, project.root)
@@ -64,23 +91,36 @@ def run_on_cluster(call: RemoteCall[T], limit: float | None, image: str | None) 
         cluster = CloudCluster(launch, scratch, store.location.logs, progress.say)
         events = EventStream(cluster, store, progress, call.result_type)
         progress.show(Activity("setting up"))
-        with cluster.running():
-            cluster.upload(scratch / "payload.tar", event_log.PAYLOAD)
-            result = events.follow()
+        error = None
+        try:
+            with cluster.running():
+                cluster.upload(scratch / "payload.tar", event_log.PAYLOAD)
+                events.follow()
+        except TrainpaceError as failure:
+            error = failure
+        finally:  # after a signal too, the comparisons that were finished keep their reports
+            notes += filter(None, [cluster.warning])
+            work = ClusterWork(events.parts, cluster.meter.usage(), notes, error)
+            _store_reports(events.reports, work, call, store)
     store.trim_logs()
-    notes += filter(None, [cluster.warning])
+    return work
 
-    def completed(result: Any) -> Any:
-        """With what only this machine knows."""
-        command = {"command": options.command_line} if hasattr(result, "command") else {}
-        return replace(
-            result, usage=cluster.meter.usage(), notes=(*result.notes, *notes), **command
-        )
 
+def _store_reports(
+    reports: list[StoredReport], work: ClusterWork[T], call: RemoteCall[T], store: Store
+) -> None:
     with contextlib.closing(RunQueue(store)) as queue:
-        for stored in events.reports:
-            queue.add(replace(stored, report=completed(stored.report)))
-    return typing.cast(T, completed(result))
+        for stored in reports:
+            report = _completed(stored.report, work, call.options)
+            # Each of several reports would claim the whole cluster's usage as its own.
+            report = report if len(reports) == 1 else replace(report, usage=None)
+            queue.add(replace(stored, report=report))
+
+
+def _completed(result: Any, work: ClusterWork[T], options: Options) -> Any:
+    """With what only this machine knows."""
+    command = {"command": options.command_line} if hasattr(result, "command") else {}
+    return replace(result, usage=work.usage, notes=(*result.notes, *work.notes), **command)
 
 
 def _time_limit(given: float | None, budget: float | None) -> float:
@@ -94,8 +134,6 @@ def _time_limit(given: float | None, budget: float | None) -> float:
 
 def _check_call(call: RemoteCall[T], file: ClusterFile) -> None:
     options, project = call.options, call.project
-    if options.on == "slurm" or options.address:
-        raise TrainpaceError("--cluster starts its own Ray cluster; leave out --on and --address")
     if project.suite_in_root is None:
         raise TrainpaceError(f"with --cluster, the suite must be inside {project.root}")
     if Path.home().resolve().is_relative_to(project.root):
@@ -119,8 +157,9 @@ class EventStream:
         self, cluster: CloudCluster, store: Store, progress: Progress, result_type: type
     ) -> None:
         self.reports: list[StoredReport] = []  # to be stored once the cluster's usage is known
+        self.parts: list[Any] = []  # what a generator has yielded, or a function's one result
         self._cluster, self._store, self._progress = cluster, store, progress
-        self._types = EVENT_TYPES | {"result": result_type}
+        self._types = EVENT_TYPES | {"result": result_type, "part": result_type}
         self._queue = RunQueue(store)
         self._next_line = 0
         self._connected = False
@@ -181,7 +220,10 @@ class EventStream:
                 self.reports.append(value)
             case "error":
                 raise TrainpaceError(value)
-            case "result":
+            case "part":
+                self.parts.append(value)
+            case "result" | "end":
+                self.parts += [value] if kind == "result" else []
                 self._result = value
                 raise _Disconnect
 

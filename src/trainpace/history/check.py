@@ -34,8 +34,16 @@ def check(
     metric: str | None = None,
     confirm: bool = False,
     bisect: bool = False,
+    time_limit: float | None = None,
+    image: str | None = None,
 ) -> Report:
-    """`confirm` measures suspects again, side by side; `bisect` then looks for their commits."""
+    """`confirm` measures suspects again, side by side; `bisect` then looks for their commits.
+
+    `time_limit` and `image` are those of the cloud cluster, if the options name one.
+    """
+    options = options or Options()
+    if options.cluster or time_limit or image:
+        _check_cluster(options, confirm or bisect, time_limit, image)
     history = History(options, as_of, metric)
     night, closed = _check_all(history, history.groups())
     report = _report(history, night)
@@ -53,9 +61,22 @@ def check(
     if confirm or bisect:
         from trainpace.history.confirmation import confirm_suspects  # it loads all that measures
 
-        report = confirm_suspects(report, history, night, bisect)
+        report = confirm_suspects(report, history, night, bisect, time_limit, image)
         report = replace(report, results=tuple(worst_first(report.results)))
     return report
+
+
+def _check_cluster(
+    options: Options, measures: bool, time_limit: float | None, image: str | None
+) -> None:
+    """On every night, so that a mistake does not wait for the first one with a suspect."""
+    from trainpace.measure.remote import check_cluster_flags
+
+    if options.cluster and not measures:
+        raise TrainpaceError(
+            "check alone launches nothing; add --confirm or --bisect, or leave out --cluster"
+        )
+    check_cluster_flags(options, time_limit, image)
 
 
 def check_history(history: History, groups: Groups) -> tuple[Report, list[Result]]:

@@ -1,11 +1,20 @@
-"""`check --confirm` and `--bisect`: measure a suspect again, beside its last good commit."""
+"""`check --confirm` and `--bisect`: measure a suspect again, beside its last good commit.
 
-from collections import defaultdict
+Here the suspects are chosen, and weighed by what remeasuring.py launches.
+"""
+
 from collections.abc import Sequence
 from dataclasses import replace
 
 from trainpace.history.annotate import AnnotationLog, Attribution
-from trainpace.history.bisect import bisect
+from trainpace.history.remeasuring import (
+    Finding,
+    confirms,
+    counterpart,
+    is_compared,
+    remeasure,
+    worsening_of,
+)
 from trainpace.history.series import History
 from trainpace.history.verdict import (
     CheckedSeries,
@@ -14,14 +23,10 @@ from trainpace.history.verdict import (
     warned,
     with_context,
 )
-from trainpace.measure.revisions import compare_revisions
-from trainpace.model.case import AS_EDITED
 from trainpace.model.comparison import Report, Result
-from trainpace.model.errors import TrainpaceError
 from trainpace.model.history import Acceptance
 from trainpace.model.machine import Machine
-from trainpace.model.metric import LOSS, SPEED_CHECKS, SPEEDS
-from trainpace.model.options import Options
+from trainpace.model.metric import LOSS
 from trainpace.model.packages import DEPENDENCIES
 from trainpace.model.units import format_change, short_commit
 
@@ -33,7 +38,12 @@ _CLEARED = "on the new machine, the code is within the tolerance of its last goo
 
 
 def confirm_suspects(
-    report: Report, history: History, night: Sequence[CheckedSeries], find_culprits: bool
+    report: Report,
+    history: History,
+    night: Sequence[CheckedSeries],
+    find_culprits: bool,
+    time_limit: float | None = None,
+    image: str | None = None,
 ) -> Report:
     """The report, with each suspect confirmed, cleared, or left as it was with the reason."""
     results = {_series_of(result): result for result in report.results}
@@ -43,46 +53,24 @@ def confirm_suspects(
         if checked.unjudged and results[key := _series_of(checked.result)].gate
     }
     results |= {key: _as_suspect(results[key], unjudged[key], history) for key in unjudged}
-    # Suspects with the same two commits share a comparison, if they share a schedule too.
-    comparisons: dict[tuple[str, str, bool], list[Result]] = defaultdict(list)
-    for result in filter(_is_suspect, list(results.values())):
-        if obstacle := _obstacle(result, history):
-            results[_series_of(result)] = _not_measured(result, obstacle)
-        else:
-            ends = result.standing.last_good or "", result.standing.head_commit or ""
-            comparisons[*ends, _is_speed(result.metric)].append(result)
-    seconds, waiting, budget = 0.0, sum(map(len, comparisons.values())), history.options.budget
-    measured: list[Report] = []
-    for (good, head, is_speed), suspects in comparisons.items():
-        if budget and seconds >= budget:
-            why = "the budget was spent on other suspects; give a larger --budget"
-            results |= {_series_of(s): _not_measured(s, why) for s in suspects}
+    suspects: dict[str, Result] = {}
+    for key, result in list(results.items()):
+        if _is_suspect(result) and (obstacle := _obstacle(result, history)):
+            results[key] = _not_measured(result, obstacle)
+        elif _is_suspect(result):
+            suspects[key] = result
+    done = remeasure(suspects, find_culprits, history.options, time_limit, image)
+    answers = {(key, each.is_search): each for each in done.findings for key in each.suspects}
+    unreached = Finding((), reason=done.cut_short)
+    for key, suspect in suspects.items():
+        comparison = answers.get((key, False), unreached)
+        if comparison.report is None:
+            results[key] = _not_measured(suspect, comparison.reason)
             continue
-        options = replace(
-            _options_for(suspects, history.options),
-            budget_spent=seconds,
-            budget_share=len(suspects) / waiting if budget else 1.0,
-            settle_all=True,  # the suspect need not be the first gate to fail
-        )
-        waiting -= len(suspects)
-        if not is_speed:  # memory and loss are measured in whole launches, as the history's were
-            options = replace(options, schedule="launches")
-        options.progress.say(
-            f"confirming {short_commit(head)} against {short_commit(good)}, its last good commit"
-        )
-        try:
-            again = compare_revisions(good, head, options)
-        except TrainpaceError as error:
-            results |= {_series_of(s): _not_measured(s, str(error)) for s in suspects}
-            continue
-        seconds += again.seconds or 0
-        measured.append(again)
-        machines = _names_of(again.machine or Machine(), history)
-        for suspect in suspects:
-            key = _series_of(suspect)
-            results[key] = _weighed(suspect, again, machines, new_machine=key in unjudged)
-    if find_culprits:
-        results = {key: _with_culprit(result, history.options) for key, result in results.items()}
+        results[key] = _weighed(suspect, comparison.report, history, new_machine=key in unjudged)
+        if find_culprits and results[key].standing.confirmed:
+            results[key] = _with_culprit(results[key], answers.get((key, True), unreached))
+    measured = [each.report for each in done.findings if each.report]
     cleared = {key for key, result in results.items() if result.standing.confirmed is False}
     notes = [_NEW_NORMAL] if cleared - unjudged.keys() else []
     if levels := tuple(unjudged[key].level for key in unjudged if key in cleared):
@@ -93,19 +81,17 @@ def confirm_suspects(
     return replace(
         report,
         results=tuple(results.values()),
-        notes=(*report.notes, *notes),
+        notes=(*report.notes, *notes, *done.notes),
         flames=tuple(flame for each in measured for flame in each.flames),
         profiling_seconds=sum(each.profiling_seconds or 0 for each in measured) or None,
-        seconds=seconds if comparisons else None,
+        seconds=sum(each.seconds or 0.0 for each in measured) if suspects else None,
+        usage=done.usage,
     )
 
 
-def _series_of(result: Result) -> tuple[str, ...]:
-    return result.case, result.metric, result.unit, result.standing.machine, result.standing.basis
-
-
-def _is_speed(metric: str) -> bool:
-    return metric in SPEEDS or metric in SPEED_CHECKS
+def _series_of(result: Result) -> str:
+    standing = result.standing
+    return repr((result.case, result.metric, result.unit, standing.machine, standing.basis))
 
 
 def _is_suspect(result: Result) -> bool:
@@ -146,11 +132,6 @@ def _not_measured(suspect: Result, why: str) -> Result:
     return warned(suspect, f"not measured again: {why}")
 
 
-def _options_for(suspects: Sequence[Result], options: Options) -> Options:
-    cases = tuple(dict.fromkeys(suspect.case for suspect in suspects))
-    return replace(options, cases=cases, accept=(), strict=False)
-
-
 def _names_of(here: Machine, history: History) -> list[str]:
     """What the history may call this machine: by its hardware, by any label, or not at all."""
     hardware = replace(here, label="").name
@@ -161,68 +142,45 @@ def _names_of(here: Machine, history: History) -> list[str]:
     return [here.name, Machine().name, *same, *former]
 
 
-def _weighed(suspect: Result, again: Report, machines: Sequence[str], new_machine: bool) -> Result:
-    """Only a comparison that rules the regression out, on one of these machines, clears it."""
-    measured = _counterpart(suspect, again)
-    if measured is None or measured.verdict in ("failed", "new", "missing"):
+def _weighed(suspect: Result, again: Report, history: History, new_machine: bool) -> Result:
+    """Only a comparison that rules the regression out, on the series' own machine, clears it."""
+    measured = counterpart(suspect, again)
+    if measured is None or not is_compared(measured):
         why = measured and (measured.cause or next(iter(measured.warnings), None))
         return _not_measured(suspect, why or f"the two commits did not both give {suspect.metric}")
     summary = f"side by side with {short_commit(suspect.standing.last_good)}, "
     summary += f"{measured.metric} is {format_change(measured.change)}"
     if measured.low is not None:
         summary += f" [{format_change(measured.low)}, {format_change(measured.high)}]"
-    # Judged here by today's tolerance: the comparison took the last good commit's.
-    tolerance, (least, worsening, most) = suspect.tolerance or 0, _worsening(measured)
+    least, _, most = worsening_of(measured)
     # On a new machine the history has no sound figures, so the comparison's stand.
     settled = _with_figures_of(measured, suspect) if new_machine else suspect
-    from_zero = measured.verdict == "regression" and measured.change is None
-    is_luck = measured.verdict == "inconclusive" and worsening > (measured.tolerance or 0)
-    if from_zero or (least > 0 and worsening > tolerance and not is_luck):
+    if confirms(again, suspect):
         cause = f"confirmed: {summary}"
         if suspect.verdict == "regression" and suspect.cause:
             cause += f"; {suspect.cause}"
         settled = with_context(settled, confirmed=True, needs_confirming=False)
         causes = {name: getattr(measured, name) for name in ("why", "unexplained", "why_note")}
         return replace(settled, verdict="regression", cause=cause, **causes)
-    if measured.verdict in ("inconclusive", "regression") or most > tolerance:
+    if measured.verdict in ("inconclusive", "regression") or most > (suspect.tolerance or 0):
         why = measured.cause or "a larger --budget may settle it"
         return warned(suspect, f"not settled: {summary}; {why}")
     for result in again.results:
         if (result.case, result.metric) == (measured.case, DEPENDENCIES):
             return warned(suspect, f"not settled: {summary}, but without {result.cause}")
-    if suspect.standing.machine not in machines:
-        return warned(
-            suspect,
-            f"{summary}, but that was on {machines[0]}, not on {suspect.standing.machine}; "
-            "if they are one machine, say so with --machine",
-        )
+    for machine in again.other_machines.get(measured.case) or [again.machine or Machine()]:
+        if suspect.standing.machine not in _names_of(machine, history):
+            return warned(
+                suspect,
+                f"{summary}, but that was on {machine.name}, not on {suspect.standing.machine}; "
+                "if they are one machine, say so with --machine",
+            )
     if suspect.metric == LOSS and not _at_the_same_loss(suspect, measured):
         return warned(suspect, f"not settled: {summary}, but at another point of training")
     code = "and the code is within the tolerance" if least > 0 else "not the code"
     cause = f"the machine or its environment changed, {code}: {summary}"
     settled = with_context(settled, confirmed=False, needs_confirming=False)
     return replace(settled, verdict="unchanged", cause=cause)
-
-
-def _counterpart(suspect: Result, again: Report) -> Result | None:
-    """The comparison's result that answers for the suspect, or that says why none does."""
-    # Where the suite was edited in between, the history holds each commit's own version.
-    results = [result for result in again.results if result.case == suspect.case + AS_EDITED]
-    results = results or [result for result in again.results if result.case == suspect.case]
-    wanted = [result for result in results if result.metric == suspect.metric]
-    if _is_speed(suspect.metric):  # the comparison makes its own choice among them
-        wanted = [r for r in results if r.speed or (r.gate and _is_speed(r.metric))]
-        wanted.sort(key=lambda result: (not result.fails(), not result.speed))
-    failed, new = ([r for r in results if r.verdict == verdict] for verdict in ("failed", "new"))
-    return next(iter(failed + wanted + new), None)
-
-
-def _worsening(result: Result) -> tuple[float, float, float]:
-    """The estimate between its ends, positive for the worse. Zeros where there is no interval."""
-    if result.worsening_ends is None or result.change is None:
-        return 0, 0, 0
-    least, most = result.worsening_ends
-    return least, result.worsening, most
 
 
 def _with_figures_of(measured: Result, suspect: Result) -> Result:
@@ -240,22 +198,7 @@ def _at_the_same_loss(suspect: Result, measured: Result) -> bool:
     return abs(measured.base - suspect.base) <= room
 
 
-def _with_culprit(result: Result, options: Options) -> Result:
-    context = result.standing
-    if not (context.confirmed and context.last_good):
-        return result
-    reason = ""
-    # A step is known to lie before its first bad point. A drift is wherever it has got to.
-    for bad in dict.fromkeys(filter(None, (context.first_bad, context.head_commit))):
-        try:
-            chosen = replace(_options_for([result], options), explain=False)
-            answer = bisect(context.last_good, bad, chosen, result.metric)
-        except TrainpaceError as error:
-            reason = str(error)
-            continue
-        if answer.commit:
-            return with_context(result, culprit=answer.commit)
-        reason = answer.reason
-        if any(trial.outcome == "bad" for trial in answer.trials):
-            break
-    return warned(result, f"no commit is named: {reason}")
+def _with_culprit(result: Result, search: Finding) -> Result:
+    if search.culprit:
+        return with_context(result, culprit=search.culprit)
+    return warned(result, f"no commit is named: {search.reason}")

@@ -23,11 +23,9 @@ def on_cluster(
     **arguments: object,
 ) -> T:
     """`function(options=options, **arguments)`, on `options.cluster`; without one, here."""
+    check_cluster_flags(options, time_limit, image)
     if options.cluster is None:
-        if time_limit or image:
-            raise TrainpaceError("--cluster-time and --image need --cluster FILE")
         return function(options=options, **arguments)
-    require_extra(launching=True)
     from trainpace.cloud.payload import RemoteCall
     from trainpace.cloud.remote_run import run_on_cluster
 
@@ -36,13 +34,25 @@ def on_cluster(
     return run_on_cluster(call, time_limit, image)
 
 
+def check_cluster_flags(options: Options, time_limit: float | None, image: str | None) -> None:
+    """Raises for what is wrong with the flags or the cluster's file, whatever is to run there."""
+    if options.cluster is None:
+        if time_limit or image:
+            raise TrainpaceError("--cluster-time and --image need --cluster FILE")
+        return
+    require_extra(launching=True)
+    from trainpace.cloud.remote_run import checked_request
+
+    checked_request(options, time_limit)
+    if Project.find(options).tasks:
+        raise TrainpaceError("Paddle CE tasks run on this machine only; leave out --cluster")
+
+
 def _plan_of(function: object, options: Options, arguments: Mapping[str, Any]) -> "Plan":
     """The plan that the head will make again. Making it here finds mistakes while they are free."""
     from trainpace.measure import compare, plan, revisions, run  # which comparing logs does without
 
     project = Project.find(options)
-    if project.tasks:
-        raise TrainpaceError("Paddle CE tasks run on this machine only; leave out --cluster")
     if function is revisions.compare_revisions:
         return plan.plan_comparison(arguments.get("base"), arguments.get("head"), options)
     if function is compare.compare_commands:
