@@ -150,6 +150,16 @@ def test_a_crash_at_the_end_is_told_from_another_on_the_way(hunt):
     assert "NaN" in found.reason
 
 
+def test_a_crash_is_the_same_though_its_list_of_keys_grows(hunt):
+    error = "exit code 1: RuntimeError: Error(s) in loading state_dict for Net: Missing key(s) in "
+
+    def behaviour(commit):
+        keys = "state_dict: " + '"fc.bias", ' * (commit - 10)
+        return crash(error + keys) if commit >= 11 else {"step_time": 1.0}
+
+    assert hunt(behaviour).commit == "11"
+
+
 def test_a_crash_that_comes_and_goes_is_nobodys(hunt):
     chance = random.Random(0)
     found = [

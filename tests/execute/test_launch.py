@@ -96,7 +96,7 @@ def test_a_job_whose_results_are_in_files_runs_to_its_end(launch, project):
     run = launch(script, job=unread, duration=0.1)
     assert (run.status, run.stop, run.metrics) == ("ok", None, {})
     assert (project / "results").exists()
-    assert launch("raise SystemExit(3)", job=unread).cause == "exit code 3"
+    assert launch("raise SystemExit(3)", job=unread).cause == "exit code 3, with no output"
     assert launch(FOREVER, job=unread, timeout=0.5).status == "timeout"
 
 

@@ -112,9 +112,10 @@ def _failure(case: Case, trace: Trace, ending: ExitStatus) -> tuple[Status, str]
             return "oom", "the kernel killed it for lack of host memory"
         is_signal = number in set(signal.Signals)
         how = f"killed by {signal.Signals(number).name}" if is_signal else f"exit code {code}"
-        last_line = trace.tail[-1][:200] if trace.tail and not is_signal else ""
-        detail = crash.cause if crash else last_line
-        return "failed", f"{how}: {detail}" if detail else how
+        if detail := crash.cause if crash else "" if is_signal else trace.last_words:
+            return "failed", f"{how}: {detail}"
+        has_printed = trace.tail or trace.format == "probe"
+        return "failed", how if has_printed else f"{how}, with no output"
     # A pipe or a wrapper script hides the exit code.
     return ("failed", crash.cause) if crash else None
 

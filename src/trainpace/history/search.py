@@ -32,6 +32,8 @@ from trainpace.stats.interval import MIN_LAUNCHES
 # A crash that comes and goes hits the head and spares its parent at most one time in four, so
 # four times in a row has a chance under 1%.
 _CRASH_REPEATS = 4
+# Characters that tell two crashes apart: about an exit code and an exception's first line.
+_CRASH_WIDTH = 90
 # Of the ends' difference: a culprit that explains less has a note that others add to it. A choice.
 _MOST_OF_THE_CHANGE = 0.7
 # Telling a change from none takes more rounds than telling which end a commit is like. A choice.
@@ -110,8 +112,12 @@ class Target:
 
 
 def _crash_kind(failure: Result) -> str:
-    """The job's own error, without the steps, sizes and paths that differ between launches."""
-    return re.sub(r"\S*[\d/]\S*", "", failure.head_failure or "")
+    """The job's own error, without the steps, sizes and paths that differ between launches.
+
+    Only its start counts. A list of missing keys grows with the model, and a long one is cut.
+    """
+    error = (failure.head_failure or "").removesuffix(", with no output")
+    return " ".join(re.sub(r"\S*[\d/…]\S*", "", error).split())[:_CRASH_WIDTH]
 
 
 class _OutOfBudget(Exception):

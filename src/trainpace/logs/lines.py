@@ -71,12 +71,14 @@ def is_binary(line: str) -> bool:
 
 
 class LineBuffer:
-    """Cuts a stream of text into clean lines. It holds back at most `MAX_LINE` characters."""
+    """Cuts a stream of text into clean lines. It holds back at most `MAX_LINE` characters.
+
+    Of a longer line it may give only the start, which is still too long to pass for a record.
+    """
 
     def __init__(self) -> None:
         self.pending = ""
         self.is_redraw = False  # the pending text came after a carriage return
-        self.too_long = 0  # lines that were dropped for their length
         self._skipping = False
 
     def push(self, text: str) -> str:
@@ -93,11 +95,14 @@ class LineBuffer:
         if end:
             self.is_redraw = text[end - 1] != "\n"
         self.pending = text[end:]
-        if len(self.pending) > MAX_LINE:
-            self.pending, self._skipping = "", True
-            self.too_long += 1
         done = clean(text[:end])
-        return done if not done or done.endswith("\n") else done + "\n"
+        if done and not done.endswith("\n"):
+            done += "\n"
+        if len(self.pending) > MAX_LINE:
+            *bars, start = clean(self.pending[:MAX_LINE]).split("\n")
+            done += "\n".join([*bars, start.ljust(MAX_LINE + 1), ""])
+            self.pending, self._skipping = "", True
+        return done
 
     def flush(self) -> list[str]:
         """What is left when the stream ends with no newline."""

@@ -25,6 +25,7 @@ from trainpace.logs.lines import (
 )
 from trainpace.logs.streams import EXAMPLES, LogPosition, Stream, Streams
 from trainpace.logs.templates import MAX_STEP, Counters, LineKind, LineTemplate
+from trainpace.logs.tracebacks import KEPT_WIDTH
 from trainpace.logs.vocabulary import FieldRule, Values, rule_in_unit
 from trainpace.model.errors import TrainpaceError
 from trainpace.model.metric import DATA_TIME, MEMORY, STANDARD, STEP_TIME, THROUGHPUT, Metric
@@ -84,7 +85,7 @@ class LogParser:
     def take(self, text: str, at: float | None = None, is_whole: bool = True) -> None:
         """Read a clean line that arrived at `at`. A last line with no newline is not whole."""
         if len(text) > MAX_LINE:
-            self.too_long += 1
+            self._take_too_long(text[:KEPT_WIDTH])
             return
         if PROBE_MARK in text:
             self._take_probe(text, at)
@@ -107,12 +108,28 @@ class LogParser:
         if "kpis" in text or "**metrics_data:" in text:
             kind = self._take_kpis(text, at)
         has_words = lowered.islower() or self._wants_every_line
+        if self.landmarks.crashes.unfinished and self._is_in_message(text):
+            has_words = False
         if kind is LineKind.OTHER and has_words and not is_boxed and self._hint.search(lowered):
             kind = self._take_fields(labelled or text, printed, at, is_whole)
         elif self._header and not labelled and self._header.is_ended_by(text):
             self._header = None
         self._previewed = False
         self._note_line(text, lowered, kind)
+
+    def _take_too_long(self, start: str) -> None:
+        """It is no record, but its start may be an error's."""
+        self.too_long += 1
+        if not (start.isspace() or is_binary(start) or PROBE_MARK in start):
+            self.position.line += 1
+            self.landmarks.see(start, start.lower(), LineKind.OTHER)
+
+    def _is_in_message(self, text: str) -> bool:
+        """An error's reason may name a step or a loss. Only the usual record interrupts it."""
+        if not self.landmarks.crashes.expects(text):
+            return False
+        usual = self.streams.primary.template if self.streams.primary else None
+        return usual is None or usual.family != self.parse_template(split_numbers(text)).family
 
     def _note_line(self, text: str, lowered: str, kind: LineKind) -> None:
         primary = self.streams.primary

@@ -2,9 +2,10 @@
 
 Bytes become text in `decoding`, and clean lines with labelled numbers in `lines`. `templates` says
 what a line means, from the shared `vocabulary` and the declared `dialects`. The `parser` sorts the
-lines into `streams`, and notes the `landmarks` between them. Tables, JSON and event files go to the
-streams through `structured`. Last, `series` makes each launch's series from its `readings`, and
-`speed` checks its step time and throughput against each other and the log's `clocks`.
+lines into `streams`, and notes the `landmarks` between them, such as `crashes` and their
+`tracebacks`. Tables, JSON and event files go to the streams through `structured`. Last, `series`
+makes each launch's series from its `readings`, and `speed` checks its step time and throughput
+against each other and the log's `clocks`.
 """
 
 import codecs
@@ -18,9 +19,11 @@ import numpy as np
 
 from trainpace.logs import structured
 from trainpace.logs.advice import nearest_lines
+from trainpace.logs.crashes import CrashSign
 from trainpace.logs.damage import is_rare
 from trainpace.logs.decoding import InputFile
 from trainpace.logs.excerpts import excerpts
+from trainpace.logs.landmarks import TAIL_LINES, shown_tail
 from trainpace.logs.lines import MAX_LINE, LineBuffer, clean
 from trainpace.logs.parser import LogParser
 from trainpace.logs.readings import Span
@@ -28,6 +31,7 @@ from trainpace.logs.series import launch_series
 from trainpace.logs.speed import Taken
 from trainpace.logs.streams import MAX_LAUNCHES, MAX_NAMED, Streams
 from trainpace.logs.templates import LineKind
+from trainpace.logs.tracebacks import last_words
 from trainpace.model.errors import TrainpaceError
 from trainpace.model.metric import LOSS, Metric
 from trainpace.model.run import Crash, Floats, Series, Trace
@@ -154,8 +158,6 @@ class LiveLog:
 
     def snapshot(self) -> Trace:
         """The trace so far."""
-        self._parser.too_long += self._buffer.too_long
-        self._buffer.too_long = 0
         trace = _trace(self._parser, 0, self._parser.position.line + 2)  # past an unended redraw
         return replace(trace, crash_at=self._crash_at)
 
@@ -164,7 +166,15 @@ class LiveLog:
         for line in self._buffer.flush():
             self._parser.take(line, self._pending_at, is_whole=False)
         self._parser.take("", self._pending_at)  # ends a line that the probe wrote into
-        return self.snapshot()
+        return replace(self.snapshot(), last_words=self._last_words())
+
+    def _last_words(self) -> str:
+        """Another thread or a late flush can print a few records after a fatal exception."""
+        landmarks, line = self._parser.landmarks, self._parser.position.line
+        primary = self._streams.primary
+        ends_with_record = primary is not None and primary.tracker.line == line
+        sign = landmarks.crashes.between(line - TAIL_LINES, line) if ends_with_record else None
+        return sign.crash.cause if sign else last_words(landmarks.tail)
 
 
 # Saved logs.
@@ -177,12 +187,12 @@ def _read_file(file: InputFile, parser: LogParser) -> None:
         structured.read_event_file(chunks, file, parser)
         return
     head, texts = _peek(file.texts(chunks), "")
-    buffer = LineBuffer()
     if structured.is_json_steps(head):
         structured.read_json_steps(texts, file, parser)
     elif structured.is_step_table(clean(head[: 8 * MAX_LINE])):
-        structured.read_step_table(_table_lines(texts, buffer), file.name, parser)
+        structured.read_step_table(_table_lines(texts, parser), file.name, parser)
     else:
+        buffer = LineBuffer()
         for text in texts:
             parser.take_block(buffer.push(text))
             if parser.streams.primary is None and _is_binary(text):
@@ -190,7 +200,6 @@ def _read_file(file: InputFile, parser: LogParser) -> None:
         for line in buffer.flush():
             parser.take(line, is_whole=False)
         parser.take("")  # ends a line that the probe wrote into
-    parser.too_long += buffer.too_long
 
 
 def _peek(pieces: Iterator[AnyStr], default: AnyStr) -> tuple[AnyStr, Iterator[AnyStr]]:
@@ -198,13 +207,14 @@ def _peek(pieces: Iterator[AnyStr], default: AnyStr) -> tuple[AnyStr, Iterator[A
     return first, chain([first], pieces)
 
 
-def _table_lines(texts: Iterable[str], buffer: LineBuffer) -> Iterator[str]:
+def _table_lines(texts: Iterable[str], parser: LogParser) -> Iterator[str]:
+    buffer = LineBuffer()
     for text in chain(texts, ["\n"]):
         for line in buffer.push(text).split("\n")[:-1]:
             if len(line) <= MAX_LINE:
                 yield line + "\n"
             else:
-                buffer.too_long += 1
+                parser.too_long += 1
 
 
 def _is_binary(text: str) -> bool:
@@ -270,7 +280,8 @@ def _trace(
     warnings: list[str] = []
     taken = launch_series(parser, records, start, end, warnings, with_clock)
     series = {name: source.series for name, source in taken.items()}
-    crash = _crash(parser, records, start, end)
+    sign = _crash_sign(parser, records, start, end)
+    crash = sign.crash if sign else None
     if LOSS in series:
         crash = with_divergence(crash, _telling_loss(taken), warnings)
     warnings += _what_was_left_out(parser, start, end)
@@ -287,18 +298,19 @@ def _trace(
         arrivals,
         crash,
         tuple(dict.fromkeys(warnings)),
-        tail,
+        shown_tail(tail, sign),
         excerpts=excerpts(parser, taken) if is_shown and taken else (),
     )
 
 
-def _crash(parser: LogParser, records: Span | None, start: int, end: int) -> Crash | None:
+def _crash_sign(parser: LogParser, records: Span | None, start: int, end: int) -> CrashSign | None:
     """A crash that records follow was survived."""
+    crashes, after = parser.landmarks.crashes, start
     if records:
         lines = [start, *records.lines[-2:].tolist()]
-        start = lines[-2] if records.stream.dialect.logs_after_crash else lines[-1]
-    sign = parser.landmarks.crashes.between(start, end)
-    return sign.crash if sign else None
+        after = lines[-2] if records.stream.dialect.logs_after_crash else lines[-1]
+    sign = crashes.between(after, end)
+    return crashes.behind(sign, start) if sign else None
 
 
 def _telling_loss(taken: Mapping[str, Taken]) -> Series:

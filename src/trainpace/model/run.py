@@ -150,6 +150,7 @@ class Trace:
     scale: StepScale | None = None
     samples_per_step: float | None = None
     excerpts: tuple[Excerpt, ...] = ()  # of a saved log, if they were asked for
+    last_words: str = ""  # of a live log that has ended: its best account of an exit with no crash
 
 
 @dataclass(frozen=True, eq=False)
