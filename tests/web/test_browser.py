@@ -86,11 +86,11 @@ def test_filters_apply_to_what_is_wrong_and_an_unknown_value_matches_nothing(tab
 def test_a_regressions_row_opens_its_explanation(tab, served):
     page = (one := tab(served)).open()
     row = page.locator(".problems li", has_text=made.SLOWED)
-    assert "+16.0 ms ± 1.0 mask bert.py:64" in row.inner_text()
+    assert "+16 ms ± 1 mask bert.py:64" in row.inner_text()
     one.follow(row.get_by_text("Why it got worse"))
     assert commit(31)[:10] in page.inner_text(".readout")
     why = page.inner_text("#why")
-    assert "+16.0 ms ± 1.0 mask bert.py:64" in why
+    assert "+16 ms ± 1 mask bert.py:64" in why
     assert "transformers 4.37.2 → 4.38.1" in why
     assert page.locator("#why .frames button").all_text_contents() == ["one step", "train", "mask"]
 

@@ -72,4 +72,4 @@ def test_an_explanation_has_the_counts_and_the_packages_that_changed(project):
     store_of(project).add(map(run, range(12)))
     why = text_of(client(project).get(f"/{made.series_page('a')}").text).partition("got worse from")
     assert "These packages changed there: timm 1.0 → 1.1." in why[2]
-    assert "host_syncs 0 /step 12 /step +12 /step" in why[2]
+    assert "host_syncs 0/step 12/step +12/step" in why[2]

@@ -23,6 +23,7 @@ from trainpace.model.machine import Usage
 from trainpace.model.options import Activity, Options, Progress
 from trainpace.model.round import StoredReport
 from trainpace.model.units import format_duration
+from trainpace.repo.occasion import current_occasion
 from trainpace.store.rows import StoredRun
 from trainpace.store.serialise import load
 from trainpace.store.store import RunQueue, Store, create_store
@@ -109,12 +110,14 @@ def work_on_cluster(call: RemoteCall[T], limit: float | None, image: str | None)
 def _store_reports(
     reports: list[StoredReport], work: ClusterWork[T], call: RemoteCall[T], store: Store
 ) -> None:
+    here = current_occasion(call.project.repo)  # the head knows nothing of this job's pull request
     with contextlib.closing(RunQueue(store)) as queue:
         for stored in reports:
             report = _completed(stored.report, work, call.options)
             # Each of several reports would claim the whole cluster's usage as its own.
             report = report if len(reports) == 1 else replace(report, usage=None)
-            queue.add(replace(stored, report=report))
+            occasion = replace(here, is_trial=stored.occasion.is_trial)
+            queue.add(replace(stored, report=report, occasion=occasion))
 
 
 def _completed(result: Any, work: ClusterWork[T], options: Options) -> Any:

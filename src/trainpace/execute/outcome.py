@@ -67,7 +67,9 @@ def make_run(source: str, case: Case, trace: Trace, ending: ExitStatus | None = 
         run = _as_hooked(run, case, trace.scale)
     if failure := _failure(case, trace, ending):
         status, cause = failure
-        run = replace(run, status=status, cause=redact(cause))
+        # With nothing else, what was sampled of its start would pass for the metric that failed.
+        metrics = run.metrics if has_steps or _printed_a_value(trace) else {}
+        run = replace(run, status=status, cause=redact(cause), metrics=metrics)
         if ending.start_error or (ending.exit_code == NOT_FOUND and _NO_SUCH_COMMAND.match(cause)):
             run = replace(run, failure="command_missing")
     elif ending.reads_steps and not (has_steps or _printed_a_value(trace)):

@@ -31,7 +31,7 @@ _MAX_CELL = 200
 _MAX_SENTENCE = 500
 _MAX_LOG_LINE = 240
 _MAX_COMMAND = 2_000
-_MAX_LOG_LINES = 12
+_MAX_LOG_LINES = 15  # all of a run's tail, which may begin with its exception
 _MAX_REMARKS = 8  # of one row or case
 # A whole line: a quotation starts with ">", and no line that trainpace writes starts with a
 # user's text.

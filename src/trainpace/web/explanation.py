@@ -199,7 +199,7 @@ class Explanation:
     def _is_of_this_machine(self, stored: StoredReport) -> bool:
         """An imported history may not know its machine."""
         names = self.status.track.machine, *self.status.result.standing.former_machines
-        return machine_of(stored) in names or "unknown" in names
+        return machine_of(stored, self.status.track.case) in names or "unknown" in names
 
     def _result_in(self, results: Sequence[Result], worse: bool) -> Result | None:
         """That of this series. A comparison may have chosen another metric for the speed."""

@@ -36,7 +36,7 @@ from trainpace.web.pairs import (
     was_measured,
 )
 from trainpace.web.rendering import render
-from trainpace.web.reports import Kind, Reports, machine_of, page_of, summary_of
+from trainpace.web.reports import Kind, Reports, page_of, summary_of
 from trainpace.web.rivals import rival_axes, rivalries
 from trainpace.web.state import DashboardState, page_id
 
@@ -163,7 +163,7 @@ class Pages:
         reports, stored = self.reports, self.reports.find(uid)
         report, bisection = stored.report, stored.bisection
         figures = (rival_figures if report.by else change_figures)(report.results)
-        cases = {r.case: (reports.name(r.case), machine_of(stored)) for r in report.results}
+        cases = {r.case: reports.series_key(stored, r) for r in report.results}
         return self._render(
             "comparison",
             "../",

@@ -13,7 +13,7 @@ from trainpace.model.history import ListedRun
 from trainpace.model.round import StoredReport
 from trainpace.model.units import short_commit
 from trainpace.web.commits import Commit
-from trainpace.web.reports import Reports, machine_of, narrowed
+from trainpace.web.reports import Reports, narrowed
 from trainpace.web.state import DashboardState
 from trainpace.web.unpaired import NOT_SIDE_BY_SIDE, Match, judge_matches, samples
 
@@ -34,18 +34,19 @@ def compare_commits(
 
     A case is compared only with itself on the same machine.
     """
-    comparisons, name = [], reports.name
+    comparisons = []
     reported: set[tuple[str, str]] = set()  # cases, by today's names, with their machines
     # A bisection's step has a tolerance of its own, so it stands only for want of a comparison.
     for stored in sorted(reports.between(base, head), key=lambda each: each.occasion.is_trial):
-        machine = machine_of(stored)
-        results = [r for r in reports.standing(stored) if (name(r.case), machine) not in reported]
-        if results:
-            cases = {result.case: (name(result.case), machine) for result in results}
+        keys = {r.case: reports.series_key(stored, r) for r in stored.report.results}
+        if results := [r for r in reports.standing(stored) if keys[r.case] not in reported]:
+            cases = {result.case: keys[result.case] for result in results}
             report = narrowed(stored.report, results)
             comparisons.append(CommitComparison(report, stored, histories(state, cases)))
-        # A report leaves out an edited version of a case that says the same as the original.
-        reported.update((name(r.case) + end, machine) for r in results for end in ("", AS_EDITED))
+            # A report leaves out an edited version of a case that says the same as the original.
+            reported.update(
+                (case + end, at) for case, at in cases.values() for end in ("", AS_EDITED)
+            )
 
     sides: dict[tuple[str, str], tuple[list[ListedRun], ...]] = defaultdict(lambda: ([], []))
     for run in state.runs.at_commits([*base.spellings, *head.spellings]) if state.runs else ():

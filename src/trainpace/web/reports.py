@@ -35,7 +35,7 @@ class Summary:
     sides: Sequence[str]  # the base first
     commits: Sequence[str]  # of the sides, and a bisection's culprit
     cases: Sequence[str]
-    machine: str
+    machines: Sequence[str]
     command: str
     branch: str
     pull_request: PullRequest | None
@@ -45,7 +45,7 @@ class Summary:
         """What a search looks through, beside its `hashes`."""
         pull = self.pull_request
         words = [f"#{pull.number} !{pull.number} {pull.title}" if pull else "", self.branch]
-        words += [self.kind, self.headline, self.machine, self.command, *self.sides, *self.cases]
+        words += [self.kind, self.headline, self.command, *self.machines, *self.sides, *self.cases]
         return " ".join(words).lower()
 
     @property
@@ -105,6 +105,10 @@ class Reports:
         """What a report's case is called today."""
         return self._annotations.name(case)
 
+    def series_key(self, stored: StoredReport, result: Result) -> tuple[str, str]:
+        """Its case and machine, as the history has them."""
+        return self.name(result.case), machine_of(stored, result.case)
+
     def excluded_cases(self, stored: StoredReport) -> set[str]:
         """Those of which a run that it rests on has been excluded since."""
         runs = self._state.runs
@@ -123,9 +127,14 @@ class Reports:
         """Without the paths of logs, which are of the machine that measured."""
         options, runs = self._state.options, self._state.runs
         stored = runs.report(uid) if runs else None
-        if stored is None or options.machine not in ("", machine_of(stored)):
+        if stored is None:
             return None
-        results = [r for r in stored.report.results if options.selects(self.name(r.case))]
+        results = [
+            result
+            for result in stored.report.results
+            if options.selects(self.name(result.case))
+            and options.machine in ("", machine_of(stored, result.case))
+        ]
         report = narrowed(stored.report, [replace(result, log=None) for result in results])
         if bisection := stored.bisection:
             trials = (replace(t, result=replace(t.result, log=None)) for t in bisection.trials)
@@ -140,8 +149,10 @@ def narrowed(report: Report, results: Sequence[Result]) -> Report:
     return replace(report, results=tuple(results), flames=flames)
 
 
-def machine_of(stored: StoredReport) -> str:
-    return stored.report.machine.name if stored.report.machine else ""
+def machine_of(stored: StoredReport, case: str) -> str:
+    """Where the case ran last. On a cluster, each has its own."""
+    machine = (stored.report.other_machines.get(case) or [stored.report.machine])[-1]
+    return machine.name if machine else ""
 
 
 def page_of(stored: StoredReport) -> Page:
@@ -170,7 +181,7 @@ def summary_of(stored: StoredReport) -> Summary:
         list(map(describe_side, report.sides)),
         list(dict.fromkeys(filter(None, commits))),
         list(dict.fromkeys(result.case for result in report.results)),
-        machine_of(stored),
+        list(dict.fromkeys(machine_of(stored, result.case) for result in report.results)),
         report.command,
         occasion.branch if occasion.pull_request or is_of_checkout else "",
         occasion.pull_request,

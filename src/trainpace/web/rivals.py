@@ -146,8 +146,8 @@ def _reported(
     reported: dict[tuple[str, str], dict[_Code, _Reported]] = defaultdict(dict)
     for stored in reports.of_axis(axis):
         side = next(iter(stored.report.sides), Side(""))
-        code = _code(state, machine_of(stored), side, stored.time)
         for result in reports.standing(stored):
+            code = _code(state, machine_of(stored, result.case), side, stored.time)
             of_pair = reported[reports.name(result.against or ""), reports.name(result.case)]
             newest = of_pair.setdefault(code, _Reported(stored.uid, stored.time, []))
             if newest.uid == stored.uid:
