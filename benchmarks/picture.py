@@ -18,14 +18,14 @@ from support.dashboards import serving  # noqa: E402
 from support.project import Project  # noqa: E402
 
 STOCK = ROOT / "benchmarks/real/stock"
-COMMITS, SLOWER_AT, BROKEN_AT = 22, 14, 20
+COMMITS, SLOWER_AT, BROKEN_AT = 30, 20, 28
 SUITE = """
 [benchmark.mnist]
 command = "python epoch_train.py"
 steps = 150
 
-[benchmark.finetune]
-command = "python finetune.py"
+[benchmark.transfer]
+command = "python transfer.py"
 steps = 200
 """
 _OPTIMIZER = "optimizer = torch"
@@ -39,7 +39,7 @@ def make_history(project: Project) -> None:
     edits = json.loads((STOCK / "cases.json").read_text())
     (slowing,) = (edit["replace"] for edit in edits if edit["script"] == "epoch_train.py")
     files = {name: (STOCK / name).read_text() for name in ("common.py", "epoch_train.py")}
-    files["finetune.py"] = (ROOT / "src/trainpace/measure/demo_train.py.txt").read_text()
+    files["transfer.py"] = (ROOT / "src/trainpace/measure/demo_train.py.txt").read_text()
     files |= {"trainpace.toml": SUITE, ".gitignore": "__pycache__\n"}
     for number in range(COMMITS):
         subject = f"Update the notes ({number})"
@@ -48,7 +48,7 @@ def make_history(project: Project) -> None:
             files["epoch_train.py"] = files["epoch_train.py"].replace(*slowing)
         elif number == BROKEN_AT:
             subject = "Add a head"
-            files["finetune.py"] = files["finetune.py"].replace(_OPTIMIZER, _LOADING + _OPTIMIZER)
+            files["transfer.py"] = files["transfer.py"].replace(_OPTIMIZER, _LOADING + _OPTIMIZER)
         project.commit(files | {"NOTES.md": subject})
         project.git("commit", "--amend", "-m", subject)
         if number != SLOWER_AT:  # as on a day with two commits, so that the search has work

@@ -14,7 +14,7 @@ SCRIPTS.remove(BENCHMARKS / "cost.py")  # only the others use it
 
 @pytest.mark.parametrize("script", SCRIPTS, ids=lambda path: str(path.relative_to(BENCHMARKS)))
 def test_it_imports_and_its_figures_have_a_place_in_the_manual(script, monkeypatch):
-    if script.name == "dashboard.py":
+    if script.name in ("dashboard.py", "picture.py"):
         pytest.importorskip("playwright")
     monkeypatch.setitem(sys.modules, "matplotlib.figure", Mock())  # only plots need it
     monkeypatch.syspath_prepend(script.parent)

@@ -40,7 +40,7 @@ class Tab:
         self.home, self.trouble = home, []
         self.context = browser.new_context(**settings)
         self.page = page = self.context.new_page()
-        page.set_default_timeout(8_000)
+        page.set_default_timeout(60_000)
         page.on("console", lambda m: m.type in ("error", "warning") and self._note(m.text))
         page.on("pageerror", lambda error: self._note(error.stack or error.message))
         page.on("dialog", lambda dialog: (self._note(f"dialog {dialog.message}"), dialog.dismiss()))

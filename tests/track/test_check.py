@@ -48,6 +48,7 @@ def test_the_command_gives_both_commits_and_dates(project):
         "head_time": "2024-01-15T02:00:00+00:00",
         "last_good": commit_of(11),
         "first_bad": commit_of(12),
+        "first_bad_time": "2024-01-13T02:00:00+00:00",
         "confirmed": None,
         "culprit": None,
         "former_machines": [],

@@ -101,11 +101,11 @@ def test_a_regressions_row_opens_its_explanation(tab, served):
 
 
 def test_newest_and_accepted_read_the_same_on_every_page(tab, project):
-    store, rate = store_of(project), {"throughput": made.lone(1234567.0, "tokens/s", "higher")}
+    store, rate = store_of(project), {"throughput": made.lone(123456.0, "samples/s", "higher")}
     entries = [made.entry("a", night, 1.0 if night < 8 else 1.5) for night in range(16)]
     entries += [made.entry(case, night, rate) for night in range(16) for case in ("b", "c")]
     entries += [made.entry("b", 15, {}, seconds=9, status="failed")]  # after one that finished
-    entries += [made.entry("c", 16, {"throughput": made.lone(1.0, "tokens/s", "higher")})]
+    entries += [made.entry("c", 16, {"throughput": made.lone(100000.0, "samples/s", "higher")})]
     entries += [made.entry("a", 16, 1.5), made.entry("gone", 0, 1.0)]
     store.add(entries)
     at = entries[9].context
@@ -117,7 +117,7 @@ def test_newest_and_accepted_read_the_same_on_every_page(tab, project):
         line.get_attribute("href"): line.locator("> span").all_inner_texts()[1:]
         for line in page.locator("a.line").all()
     }
-    assert [row[0] for row in rows.values()] == ["1.500 s", "–", "1.000 tokens/s", "–"]
+    assert [row[0] for row in rows.values()] == ["1.500 s", "–", "100,000 samples/s", "–"]
     for path, (newest, _, verdict) in rows.items():
         assert one.open(path).locator(".tiles dd").all_inner_texts()[:2] == [verdict, newest]
     pills = [

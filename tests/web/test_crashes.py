@@ -6,6 +6,7 @@ import pytest
 from support import dashboards as made
 from support.dashboards import client, commit, entry, items, lone, site_of, store_of, text_of
 
+from trainpace import run_suite
 from trainpace.history.check import check
 from trainpace.model.units import PER_STEP
 from trainpace.report.formats import render
@@ -30,6 +31,7 @@ def test_a_failed_row_leads_to_its_commits_and_its_run_and_back(tab, project):
     assert text.index("✗ KeyError: 'mask'") < text.index("step 1\nKeyError") < text.index("Launch")
     one.follow(page.get_by_text("its series"))
     assert onset in page.inner_text(".standing")
+    assert f"trainpace bisect {commit(4)[:10]} {commit(5)[:10]} -k a" in page.inner_text("#why")
     assert commit(8)[:10] in page.inner_text(".readout")
 
 
@@ -60,6 +62,15 @@ def test_a_crash_with_no_output_says_so_and_is_of_no_metric(project, ran_before)
     page = api.get(f"/runs/{crash.uid}.html").text
     assert "The job printed nothing." in page
     assert made.series_page("a") in page
+
+
+def test_what_was_sampled_of_a_silent_crash_is_not_stored(project):
+    suite = "[benchmark.a]\ncommand = 'python t.py'"
+    project.commit(
+        {"trainpace.toml": suite, "t.py": "import os, time; time.sleep(0.6); os._exit(1)"}
+    )
+    (run,) = run_suite(project.options()).runs
+    assert (run.cause, run.metrics) == ("exit code 1, with no output", {})
 
 
 def test_an_explanation_has_the_counts_and_the_packages_that_changed(project):

@@ -10,9 +10,11 @@ from support.browsing import Tab
 from support.dashboards import client, commit, entry, items, site_of, store_of, text_of
 from support.measured import SUITE, machine, measure
 from support.project import Project
+from support.scripted import ScriptedExecutor
 
 from trainpace import compare_by, run_suite
 from trainpace.history.bisect import bisect
+from trainpace.history.check import check
 from trainpace.history.sync import export_bundle
 from trainpace.importers.importing import import_paths
 from trainpace.report.formats import render
@@ -82,11 +84,31 @@ def test_a_red_row_leads_to_the_commit_that_a_bisection_named(project):
     before = text_of(api.get(f"/series/{series['id']}.html").text)
     assert "It has not been measured side by side" in before
     assert f"trainpace bisect {good[:10]} {bad[:10]}" in before
+    assert "Measured again" not in text_of(api.get("/").text)
+    (confirmed,) = check(options, confirm=True).results
+    again = f"Measured again: ✗ regression {confirmed.cause.partition(';')[0]}"
+    assert again in text_of(api.get("/").text)
     bisect(good, bad, options)
     assert f"the commit that did it: {culprit[:10]} change" in text_of(api.get("/").text)
     after = text_of(api.get(f"/series/{series['id']}.html").text)
     assert f"→ {culprit[:10]}" in after.partition("Measured side by side")[2]
     assert "trainpace bisect" not in after
+
+
+def test_a_suspect_that_was_cleared_is_shown_so_until_the_code_changes(project):
+    def night(number, seconds):
+        project.commit({"trainpace.toml": SUITE, "train.py": f"old {number}"})
+        pool = ScriptedExecutor(lambda job, now: {"step_time": seconds})
+        run_suite(project.options(pool=pool, keywords=["fp32"]))
+
+    for number in range(9):
+        night(number, 0.02 if number < 6 else 0.03)
+    options = project.options(pool=machine(), keywords=["fp32"], schedule="launches")
+    (cleared,) = check(options, confirm=True).results
+    api = client(project, keywords=["fp32"])
+    assert f"Measured again: = unchanged {cleared.cause}" in text_of(api.get("/").text)
+    night(9, 0.03)
+    assert "Measured again" not in text_of(api.get("/").text)
 
 
 @pytest.fixture(scope="module")

@@ -67,7 +67,7 @@ def confirm_suspects(
         if comparison.report is None:
             results[key] = _not_measured(suspect, comparison.reason)
             continue
-        results[key] = _weighed(suspect, comparison.report, history, new_machine=key in unjudged)
+        results[key] = weighed(suspect, comparison.report, history, new_machine=key in unjudged)
         if find_culprits and results[key].standing.confirmed:
             results[key] = _with_culprit(results[key], answers.get((key, True), unreached))
     measured = [each.report for each in done.findings if each.report]
@@ -142,7 +142,7 @@ def _names_of(here: Machine, history: History) -> list[str]:
     return [here.name, Machine().name, *same, *former]
 
 
-def _weighed(suspect: Result, again: Report, history: History, new_machine: bool) -> Result:
+def weighed(suspect: Result, again: Report, history: History, new_machine: bool = False) -> Result:
     """Only a comparison that rules the regression out, on the series' own machine, clears it."""
     measured = counterpart(suspect, again)
     if measured is None or not is_compared(measured):

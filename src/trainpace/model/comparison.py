@@ -52,7 +52,6 @@ class HistoryContext:
     head_time: str | None = None
     last_good: str | None = None  # a regression began after this commit,
     first_bad: str | None = None  # and by this one
-    first_bad_time: str | None = None  # of the series' first point that is worse, or that failed
     confirmed: bool | None = None  # by measuring side by side; None if that was not tried
     culprit: str | None = None  # found by bisecting
     former_machines: tuple[str, ...] = ()  # whose series this one carries on, or its older names
@@ -60,6 +59,7 @@ class HistoryContext:
     basis: Basis = "log"  # a metric has a series for each
     packages: tuple[PackageChange, ...] = ()  # that changed where a regression began
     same_code: bool = False  # and the code did not change there
+    first_bad_time: str | None = None  # of the series' first point that is worse, or that failed
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,9 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from trainpace.history.confirmation import weighed
 from trainpace.history.series import TrackedSeries
+from trainpace.history.verdict import breaks_limit, with_context
 from trainpace.model.case import AS_EDITED
 from trainpace.model.comparison import Report, Result, Side
 from trainpace.model.history import Change
@@ -19,11 +21,16 @@ from trainpace.report.causes import reasons
 from trainpace.report.comparison import next_steps, result_table, value_cells
 from trainpace.report.page import NextStep, Reason, Table, command
 from trainpace.web.commits import Commit
-from trainpace.web.reports import Reports, machine_of, narrowed
+from trainpace.web.reports import Reports, machine_of, narrowed, side_names
 from trainpace.web.state import DashboardState, SeriesStatus
 
 # The narrowest pairs of commits whose reports are read. A bisection leaves about ten.
 _MAX_PAIRS = 40
+_TITLES = {
+    "regression": "Why it got worse",
+    "inconclusive": "Why it looks worse",
+    "failed": "Why it fails",
+}
 
 
 @dataclass(frozen=True)
@@ -48,6 +55,10 @@ class Measured:
     stored: StoredReport
     report: Report  # with that case alone
     result: Result  # of the metric in question
+
+    @property
+    def sides(self) -> list[str]:
+        return side_names(self.report)
 
     @property
     def table(self) -> Table:
@@ -75,6 +86,10 @@ class Explanation:
         self._state, self._reports = state, reports
         self.status, self.good, self.bad, self.change = status, good, bad, change
         self.commits = status.series.commits[good], status.series.commits[bad]
+
+    @property
+    def title(self) -> str:
+        return _TITLES["regression" if self.change else self.status.result.verdict]
 
     @functools.cached_property
     def bisection(self) -> StoredReport | None:
@@ -108,6 +123,30 @@ class Explanation:
         )
 
     @functools.cached_property
+    def confirmation(self) -> Result | None:
+        """What `check --confirm` made of it, if it has measured the last good commit again."""
+        suspect, case = self.status.result, self.status.track.case
+        if self.change or self.verdict == "failed" or breaks_limit(suspect):
+            return None
+        # It names both sides by their whole hashes, and adds no packages to either.
+        again = (
+            stored
+            for stored in self._across
+            for base, head in [stored.report.sides]
+            if base.commit == self.commits[0]
+            and head.name == head.commit
+            and self._spans(stored)[1]
+            and any(result.case == case for result in self._reports.standing(stored))
+        )
+        if (newest := max(again, key=lambda stored: stored.time, default=None)) is None:
+            return None
+        suspect = replace(suspect, cause=None, warnings=())
+        result = weighed(suspect, newest.report, self._state.history)
+        # What cleared an earlier night's code does not clear today's.
+        is_current = newest.report.sides[-1].commit == suspect.standing.head_commit
+        return result if is_current or result.standing.confirmed else None
+
+    @functools.cached_property
     def counts(self) -> list[CountChange]:
         """Those that the history has at both points."""
         track, counts = self.status.track, []
@@ -134,24 +173,23 @@ class Explanation:
 
     @property
     def next_steps(self) -> list[NextStep]:
-        """Those of `check`, less what has been done already."""
-        steps, (good, bad) = [], self.commits
-        has_cause = self.measured and self.measured.first_cause
-        if good and bad and good != bad and not has_cause and self.verdict == "regression":
-            if self.bisection and (search := self.bisection.bisection) and search.confirmation:
-                good, bad = search.confirmation.base, search.confirmation.head
-            words = short_commit(good), short_commit(bad), "-k", self.status.track.case
+        """How to learn what is not known yet, and then those of `check`."""
+        search = self.bisection.bisection if self.bisection else None
+        trial = search.confirmation if search else None
+        good, bad = (trial.base, trial.head) if trial else self.commits
+        words = short_commit(good), short_commit(bad), "-k", self.status.track.case
+        is_range, steps = good and bad and good != bad, []
+        if self.verdict == "failed":
+            find = NextStep("To find the commit:", command("bisect", *words))
+            return [find] if is_range and not search else []
+        if is_range and not (self.measured and self.measured.first_cause):
             steps.append(NextStep("To measure it, and see its cause:", command("compare", *words)))
-        if self.change is None:
-            result = self.status.result
-            confirmed = True if self.measured or self.bisection else None
-            result = replace(
-                result, history=replace(result.standing, confirmed=confirmed), log=None
-            )
-            of_check = next_steps(Report((replace(result, tail=()),), kind="check"))
-            is_open = self.bisection is None
-            steps += (s for s in of_check if is_open or not s.code.startswith(command("bisect")))
-        return steps
+        if self.change:
+            return steps
+        result = self.confirmation or self.status.result
+        if search:  # which leaves nothing to confirm, or to search
+            result = with_context(result, confirmed=True, last_good=None)
+        return steps + next_steps(Report((result,), kind="check"))
 
     @property
     def verdict(self) -> str:
@@ -224,9 +262,9 @@ class Explanation:
 def current_explanation(
     state: DashboardState, reports: Reports, status: SeriesStatus
 ) -> Explanation | None:
-    """Of a regression or a crash that is open, if it is known where that began."""
+    """Of a regression, a suspect or a crash that is open, if it is known where that began."""
     bad, series, result = status.first_bad_point, status.series, status.result
-    if not bad or result.verdict not in ("regression", "failed"):
+    if not bad or result.verdict not in _TITLES:
         return None
     last_good = result.standing.last_good
     earlier = (point for point in reversed(range(bad)) if series.commits[point] == last_good)

@@ -44,9 +44,8 @@ def compare_commits(
             report = narrowed(stored.report, results)
             comparisons.append(CommitComparison(report, stored, histories(state, cases)))
             # A report leaves out an edited version of a case that says the same as the original.
-            reported.update(
-                (case + end, at) for case, at in cases.values() for end in ("", AS_EDITED)
-            )
+            for case, machine in cases.values():
+                reported |= {(case, machine), (case + AS_EDITED, machine)}
 
     sides: dict[tuple[str, str], tuple[list[ListedRun], ...]] = defaultdict(lambda: ([], []))
     for run in state.runs.at_commits([*base.spellings, *head.spellings]) if state.runs else ():

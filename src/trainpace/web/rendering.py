@@ -19,7 +19,7 @@ from trainpace.report import html
 from trainpace.report.charts import abbreviate
 from trainpace.report.comparison import onset, verdict_label
 from trainpace.report.history import change_label
-from trainpace.report.page import ACCEPTED, describe_side, one_line
+from trainpace.report.page import ACCEPTED, one_line
 from trainpace.web.charts import sparkline
 from trainpace.web.commits import pull_request_link
 from trainpace.web.listing import MAX_SEARCH, MIN_OF_HASH, PAGE_SIZE
@@ -100,6 +100,5 @@ def _templates() -> jinja2.Environment:
     environment.globals |= {"ACCEPTED": ACCEPTED, "PAGE_SIZE": PAGE_SIZE}
     environment.globals |= {"MAX_SEARCH": MAX_SEARCH, "MIN_OF_HASH": MIN_OF_HASH}
     environment.filters |= {"short_id": short_id, "with_commits": _with_commits}
-    environment.filters["describe_side"] = describe_side
     environment.tests["hash"] = _HASH.fullmatch
     return environment

@@ -12,6 +12,7 @@ from trainpace.model.comparison import Report, Result, Verdict
 from trainpace.model.errors import NotFound
 from trainpace.model.history import Annotations
 from trainpace.model.round import PullRequest, StoredReport
+from trainpace.model.units import short_commit
 from trainpace.report.comparison import comparison_page
 from trainpace.report.history import bisect_page
 from trainpace.report.page import Page, Tone, describe_side
@@ -155,6 +156,10 @@ def machine_of(stored: StoredReport, case: str) -> str:
     return machine.name if machine else ""
 
 
+def side_names(report: Report) -> list[str]:
+    return [short_commit(describe_side(side)) for side in report.sides]
+
+
 def page_of(stored: StoredReport) -> Page:
     """What the terminal showed."""
     return bisect_page(stored.bisection) if stored.bisection else comparison_page(stored.report)
@@ -178,7 +183,7 @@ def summary_of(stored: StoredReport) -> Summary:
         verdict,
         page.headline,
         page.tone,
-        list(map(describe_side, report.sides)),
+        side_names(report),
         list(dict.fromkeys(filter(None, commits))),
         list(dict.fromkeys(result.case for result in report.results)),
         list(dict.fromkeys(machine_of(stored, result.case) for result in report.results)),

@@ -43,14 +43,11 @@ class SeriesStatus:
     series: TrackedSeries
     result: Result
     changes: tuple[Change, ...]
+    label: str  # its metric, and its basis if the case has that metric on another too
 
     @property
     def track(self) -> Track:
         return self.series.track
-
-    @property
-    def label(self) -> str:
-        return series_label(self.track.metric, self.track.basis)
 
     @property
     def times(self) -> list[str]:
@@ -120,7 +117,7 @@ class DashboardState:
         for change in self.changes.rows:
             changes[series_id(change)].append(change)
         self.series = {
-            key: SeriesStatus(key, series, results[key], tuple(changes[key]))
+            key: SeriesStatus(key, series, results[key], tuple(changes[key]), _label(series, group))
             for group in groups
             for series in group
             if (key := series_id(series.track)) in results
@@ -208,6 +205,12 @@ class DashboardState:
             machine = replace(stored.context.machine, label=listed.machine)
             stored = replace(stored, context=replace(stored.context, machine=machine))
         return listed, stored
+
+
+def _label(series: TrackedSeries, group: Iterable[TrackedSeries]) -> str:
+    metric, basis = series.track.metric, series.track.basis
+    has_twin = any(other.track.metric == metric and other.track.basis != basis for other in group)
+    return series_label(metric, basis) if has_twin else metric
 
 
 def stamp_of(options: Options, project: Project) -> str:
