@@ -20,7 +20,6 @@ from trainpace.model.units import relative_change, short_commit
 from trainpace.report.causes import reasons
 from trainpace.report.comparison import next_steps, result_table, value_cells
 from trainpace.report.page import NextStep, Reason, Table, command
-from trainpace.web.commits import Commit
 from trainpace.web.reports import Reports, machine_of, narrowed, side_names
 from trainpace.web.state import DashboardState, SeriesStatus
 
@@ -200,26 +199,20 @@ class Explanation:
     @functools.cached_property
     def _across(self) -> list[StoredReport]:
         """The reports whose commits share a stretch of the line with these, the narrowest first."""
-        widths = {
-            pair: width for pair in self._reports.pairs if (width := self._width(*pair)) is not None
-        }
+        good, bad = map(self._state.commits.places.get, self.commits)
+        if good is None or bad is None:
+            return []
+        pairs = [
+            pair
+            for first, last, pair in self._reports.of_main_line
+            if (first == last == bad if good == bad else first < min(last, bad) and good < last)
+        ]
         return [
             stored
-            for pair in sorted(widths, key=widths.__getitem__)[:_MAX_PAIRS]
+            for pair in pairs[:_MAX_PAIRS]
             for stored in self._reports.between(*pair)
             if self._is_of_this_machine(stored)
         ]
-
-    def _width(self, base: Commit, head: Commit) -> float | None:
-        """None for a pair that has nothing to do with these two."""
-        good, bad, first, last = map(
-            self._state.commits.places.get, (*self.commits, base.name, head.name)
-        )
-        if good is None or bad is None or first is None or last is None:
-            return None
-        if good == bad:
-            return 0 if first == last == bad else None
-        return last - first if first < last and first < bad and good < last else None
 
     def _spans(self, stored: StoredReport) -> tuple[bool, bool]:
         """Whether its commits lie within these two, and whether they reach around them."""

@@ -94,6 +94,17 @@ class Reports:
                 pairs[base, head].append(listed.uid)
         return dict(pairs)
 
+    @functools.cached_property
+    def of_main_line(self) -> list[tuple[int, int, tuple[Commit, Commit]]]:
+        """Those of `pairs` that lie on it, each after its two places, the narrowest first."""
+        places = self._state.commits.places
+        placed = (
+            (places[base.name], places[head.name], (base, head))
+            for base, head in self.pairs
+            if base.name in places and head.name in places
+        )
+        return sorted(placed, key=lambda each: each[1] - each[0])
+
     def between(self, base: Commit, head: Commit) -> list[StoredReport]:
         """In this direction, bisections too."""
         return list(filter(None, map(self.shown, self.pairs.get((base, head), ()))))

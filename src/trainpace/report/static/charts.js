@@ -219,22 +219,25 @@
     }
   }
 
-  // A chart is drawn once it is near the screen, one at a time.
+  // The first chart is drawn at once, and each other when it is near the screen, one at a time.
   const charts = new Map();
   const figures = [...document.querySelectorAll("figure.chart")];
   let queue = Promise.resolve();
   const draw = (chart) => (queue = queue.then(() => chart.draw()).catch(reportError));
+  function start(figure) {
+    const number = figures.indexOf(figure);
+    charts.set(figure, new Chart(figure, number ? number + 1 : ""));
+    draw(charts.get(figure));
+  }
   const watcher = new IntersectionObserver(
     (entries) => {
       for (const { target } of entries.filter((entry) => entry.isIntersecting)) {
         watcher.unobserve(target);
-        const number = figures.indexOf(target);
-        charts.set(target, new Chart(target, number ? number + 1 : ""));
-        draw(charts.get(target));
+        start(target);
       }
     },
     { rootMargin: "600px" },
   );
-  figures.forEach((figure) => watcher.observe(figure));
+  figures.forEach((figure, number) => (number ? watcher.observe(figure) : start(figure)));
   document.addEventListener("theme", () => charts.forEach(draw));
 })();
