@@ -126,7 +126,7 @@ def test_a_missing_page_is_a_page_that_still_finds_its_style(project):
         answer = api.get(path)
         assert (answer.status_code, "<b>" in answer.text) == (404, False)
         style = re.search(r'stylesheet" href="([^"]+)', answer.text)[1]
-        assert answer.url.join(style).path == "/assets/style.css"
+        assert answer.url.join(style).path == "/assets/dashboard.css"
 
 
 @pytest.mark.parametrize(

@@ -52,12 +52,14 @@ def assets() -> dict[str, str]:
     bokeh = html.bokeh_script()
     if bokeh is None:
         raise TrainpaceError(f"the dashboard needs the web extra; {html.INSTALL_HINT}")
-    shared = ("style.css", "page.js", "plot.js", "charts.js", "flame.js")
     folder = resources.files(__package__).joinpath("static")
-    return {
+    own = {file.name: file.read_text(encoding="utf-8") for file in folder.iterdir()}
+    # Those that a page needs together are one file, which saves a request.
+    return own | {
         html.BOKEH_FILE: bokeh,
-        **{name: html.static_file(name) for name in shared},
-        **{file.name: file.read_text(encoding="utf-8") for file in folder.iterdir()},
+        "dashboard.css": html.static_file("style.css") + own["dashboard.css"],
+        "charts.js": html.static_file("plot.js") + html.static_file("charts.js"),
+        **{name: html.static_file(name) for name in ("page.js", "flame.js")},
     }
 
 
