@@ -64,7 +64,7 @@ def main(folder: str, picture: str = str(ROOT / "docs/dashboard.png")) -> None:
     if not (project / ".git").exists():
         make_history(project)
     with serving(project) as home, chromium() as browser:
-        page = Tab(browser, home, viewport={"width": 1200, "height": 860}).open()
+        page = Tab(browser, home, viewport={"width": 1200, "height": 842}).open()
         page.screenshot(path=picture)
 
 

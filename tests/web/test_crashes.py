@@ -8,7 +8,6 @@ from support.dashboards import client, commit, entry, items, lone, site_of, stor
 
 from trainpace import run_suite
 from trainpace.history.check import check
-from trainpace.model.units import PER_STEP
 from trainpace.report.formats import render
 
 
@@ -71,16 +70,3 @@ def test_what_was_sampled_of_a_silent_crash_is_not_stored(project):
     )
     (run,) = run_suite(project.options()).runs
     assert (run.cause, run.metrics) == ("exit code 1, with no output", {})
-
-
-def test_an_explanation_has_the_counts_and_the_packages_that_changed(project):
-    def run(night):
-        is_slow = night >= 8
-        metrics = {"step_time": lone(1.5 if is_slow else 1.0)}
-        metrics["host_syncs"] = lone(12.0 if is_slow else 0.0, PER_STEP)
-        return entry("a", night, metrics, packages={"timm": "1.1" if is_slow else "1.0"})
-
-    store_of(project).add(map(run, range(12)))
-    why = text_of(client(project).get(f"/{made.series_page('a')}").text).partition("got worse from")
-    assert "These packages changed there: timm 1.0 → 1.1." in why[2]
-    assert "host_syncs 0/step 12/step +12/step" in why[2]

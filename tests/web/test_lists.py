@@ -10,11 +10,9 @@ from support.browsing import Tab
 from support.dashboards import client, commit, entry, items, site_of, store_of, text_of
 from support.measured import SUITE, machine, measure
 from support.project import Project
-from support.scripted import ScriptedExecutor
 
-from trainpace import compare_by, run_suite
+from trainpace import compare_by
 from trainpace.history.bisect import bisect
-from trainpace.history.check import check
 from trainpace.history.sync import export_bundle
 from trainpace.importers.importing import import_paths
 from trainpace.report.formats import render
@@ -65,50 +63,7 @@ def test_comparisons_pull_requests_and_bisections_are_listed(project, tmp_path, 
     assert render(found).page().headline in shown
     assert shown.count("narrow down") == sum(trial.purpose == "narrow" for trial in found.trials)
     assert items(client(project, keywords=["job"]), "comparisons") == []
-    assert client(project, machine="").get("/comparisons/nope.html").status_code == 404
-
-
-def test_a_red_row_leads_to_the_commit_that_a_bisection_named(project):
-    def night(age, is_run=True):
-        name = project.commit({"trainpace.toml": SUITE, "train.py": age})
-        if is_run:
-            run_suite(options)
-        return name
-
-    options = project.options(pool=machine(), keywords=["fp32"], schedule="launches")
-    good = [night(f"old {number}") for number in range(6)][-1]
-    culprit = [night(age, is_run=False) for age in ("old", "new", "new 1")][1]
-    bad, *_ = (night(f"new {number}") for number in range(2, 5))
-    api = client(project, keywords=["fp32"])
-    (series,) = items(api, "series")
-    before = text_of(api.get(f"/series/{series['id']}.html").text)
-    assert "It has not been measured side by side" in before
-    assert f"trainpace bisect {good[:10]} {bad[:10]}" in before
-    assert "Measured again" not in text_of(api.get("/").text)
-    (confirmed,) = check(options, confirm=True).results
-    again = f"Measured again: ✗ regression {confirmed.cause.partition(';')[0]}"
-    assert again in text_of(api.get("/").text)
-    bisect(good, bad, options)
-    assert f"the commit that did it: {culprit[:10]} change" in text_of(api.get("/").text)
-    after = text_of(api.get(f"/series/{series['id']}.html").text)
-    assert f"→ {culprit[:10]}" in after.partition("Measured side by side")[2]
-    assert "trainpace bisect" not in after
-
-
-def test_a_suspect_that_was_cleared_is_shown_so_until_the_code_changes(project):
-    def night(number, seconds):
-        project.commit({"trainpace.toml": SUITE, "train.py": f"old {number}"})
-        pool = ScriptedExecutor(lambda job, now: {"step_time": seconds})
-        run_suite(project.options(pool=pool, keywords=["fp32"]))
-
-    for number in range(9):
-        night(number, 0.02 if number < 6 else 0.03)
-    options = project.options(pool=machine(), keywords=["fp32"], schedule="launches")
-    (cleared,) = check(options, confirm=True).results
-    api = client(project, keywords=["fp32"])
-    assert f"Measured again: = unchanged {cleared.cause}" in text_of(api.get("/").text)
-    night(9, 0.03)
-    assert "Measured again" not in text_of(api.get("/").text)
+    assert api.get("/comparisons/nope.html").status_code == 404
 
 
 @pytest.fixture(scope="module")

@@ -116,7 +116,7 @@ def _store_reports(
             report = _completed(stored.report, work, call.options)
             # Each of several reports would claim the whole cluster's usage as its own.
             report = report if len(reports) == 1 else replace(report, usage=None)
-            occasion = replace(here, is_trial=stored.occasion.is_trial)
+            occasion = replace(stored.occasion, branch=here.branch, pull_request=here.pull_request)
             queue.add(replace(stored, report=report, occasion=occasion))
 
 

@@ -123,7 +123,8 @@ def bisect_package(
 @contextlib.contextmanager
 def _searching(project: Project, options: Options) -> Iterator[Session]:
     with open_session(project, options) as session:
-        session.occasion = replace(session.occasion, is_trial=True)
+        # Here --head-with serves both sides.
+        session.occasion = replace(session.occasion, is_trial=True, adds_packages=False)
         yield session
 
 

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import sys
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from pathlib import Path
 
 from trainpace.cluster.ray_start import connected
@@ -31,7 +32,8 @@ class Session:
 
     def __init__(self, project: Project, options: Options, stack: contextlib.ExitStack) -> None:
         self.project, self.options, self.stack = project, options, stack
-        self.occasion = current_occasion(project.repo)
+        adds_packages = list(options.base_with) != list(options.head_with)
+        self.occasion = replace(current_occasion(project.repo), adds_packages=adds_packages)
         self.store = create_store(options, project.root)
         stack.callback(self.store.trim_logs)
         self._queue = stack.enter_context(contextlib.closing(RunQueue(self.store)))

@@ -201,6 +201,7 @@ class Occasion:
     branch: str = ""  # that was checked out, or that the pull request comes from
     pull_request: PullRequest | None = None
     is_trial: bool = False  # a step of a bisection, under that search's own gate and tolerance
+    adds_packages: bool = False  # --base-with and --head-with set its sides apart too
 
 
 @dataclass(frozen=True)

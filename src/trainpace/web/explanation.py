@@ -104,10 +104,9 @@ class Explanation:
     def measured(self) -> Measured | None:
         """The narrowest comparison that has causes, or else shows it, or else covers all of it."""
         comparisons = []
-        for stored in self._across:
+        for stored in filter(self._has_no_other_change, self._across):
             results = self._reports.standing(stored)
-            is_whole = self._spans(stored)[1] and not stored.occasion.is_trial
-            if result := self._result_in(results, worse=not is_whole):
+            if result := self._result_in(results, worse=not self._is_whole(stored)):
                 of_case = [other for other in results if other.case == result.case]
                 comparisons.append(Measured(stored, narrowed(stored.report, of_case), result))
         search = self.bisection and self.bisection.bisection
@@ -127,14 +126,11 @@ class Explanation:
         suspect, case = self.status.result, self.status.track.case
         if self.change or self.verdict == "failed" or breaks_limit(suspect):
             return None
-        # It names both sides by their whole hashes, and adds no packages to either.
         again = (
             stored
             for stored in self._across
-            for base, head in [stored.report.sides]
-            if base.commit == self.commits[0]
-            and head.name == head.commit
-            and self._spans(stored)[1]
+            if stored.report.sides[0].commit == self.commits[0]
+            and self._is_whole(stored)
             and any(result.case == case for result in self._reports.standing(stored))
         )
         if (newest := max(again, key=lambda stored: stored.time, default=None)) is None:
@@ -211,21 +207,37 @@ class Explanation:
             stored
             for pair in pairs[:_MAX_PAIRS]
             for stored in self._reports.between(*pair)
-            if self._is_of_this_machine(stored)
+            if self._is_of_this_machine(stored) and not stored.occasion.adds_packages
         ]
 
-    def _spans(self, stored: StoredReport) -> tuple[bool, bool]:
-        """Whether its commits lie within these two, and whether they reach around them."""
-        names = (*self.commits, *(side.commit for side in stored.report.sides))
-        good, bad, first, last = (self._state.commits.places.get(name, 0) for name in names)
-        return good <= first and last <= bad, first <= good and bad <= last
+    def _places(self, stored: StoredReport) -> list[int]:
+        """Of the good and the bad commit, and of the base and the head of one of `_across`."""
+        commits, sides = self._state.commits, stored.report.sides
+        names = (*self.commits, *(commits.by_name[side.commit or ""].name for side in sides))
+        return [commits.places[name] for name in names]
+
+    def _is_whole(self, stored: StoredReport) -> bool:
+        """Whether it reaches around both points, under the suite's own gates."""
+        good, bad, base, head = self._places(stored)
+        return base <= good and bad <= head and not stored.occasion.is_trial
+
+    def _has_no_other_change(self, stored: StoredReport) -> bool:
+        """Its causes could be another change's. What came later is part of an open regression."""
+        places, (_, _, base, head) = self._state.commits.places, self._places(stored)
+        return not any(
+            base < places.get(other.last_commit, base)
+            and places.get(other.previous_commit, head) < head
+            for other in self.status.changes
+            if other.last_point <= self.good or (self.change and other.first_point >= self.bad)
+        )
 
     def _names_one_between(self, stored: StoredReport) -> bool:
         """A shallow clone cannot place the culprit, but it lies between the search's ends."""
         culprit, places = stored.bisection and stored.bisection.commit, self._state.commits.places
+        good, bad, base, head = self._places(stored)
         if culprit and culprit in places:
-            return places[self.commits[0]] < places[culprit] <= places[self.commits[1]]
-        return bool(culprit) and self._spans(stored)[0]
+            return good < places[culprit] <= bad
+        return bool(culprit) and good <= base and head <= bad
 
     def _is_of_this_machine(self, stored: StoredReport) -> bool:
         """An imported history may not know its machine."""

@@ -36,8 +36,7 @@ def compare_commits(
     """
     comparisons = []
     reported: set[tuple[str, str]] = set()  # cases, by today's names, with their machines
-    # A bisection's step has a tolerance of its own, so it stands only for want of a comparison.
-    for stored in sorted(reports.between(base, head), key=lambda each: each.occasion.is_trial):
+    for stored in reports.between(base, head):
         keys = {r.case: reports.series_key(stored, r) for r in stored.report.results}
         if results := [r for r in reports.standing(stored) if keys[r.case] not in reported]:
             cases = {result.case: keys[result.case] for result in results}

@@ -106,8 +106,12 @@ class Reports:
         return sorted(placed, key=lambda each: each[1] - each[0])
 
     def between(self, base: Commit, head: Commit) -> list[StoredReport]:
-        """In this direction, bisections too."""
-        return list(filter(None, map(self.shown, self.pairs.get((base, head), ()))))
+        """In this direction, bisections too. Those that say most of the commits alone come first.
+
+        A bisection's step has a tolerance of its own, and added packages have their own effect.
+        """
+        every = filter(None, map(self.shown, self.pairs.get((base, head), ())))
+        return sorted(every, key=lambda each: (each.occasion.adds_packages, each.occasion.is_trial))
 
     def of_axis(self, axis: str) -> Iterator[StoredReport]:
         """Those of `compare --by`."""

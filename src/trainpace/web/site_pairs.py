@@ -91,7 +91,7 @@ def _measured_pairs(pages: Pages) -> dict[_Pair, str]:
     reports, measured = pages.reports, {}
     for base, head in reports.pairs:
         standing = filter(reports.standing, reports.between(base, head) if base != head else ())
-        if stored := min(standing, key=lambda each: each.occasion.is_trial, default=None):
+        if stored := next(standing, None):
             measured[base, head] = f"comparisons/{stored.uid}.html"
     return measured
 
