@@ -151,7 +151,8 @@ def test_one_cluster_confirms_clears_and_finds_a_culprit_on_a_merged_branch(proj
     store = Store(Location.of(str(project / ".trainpace")))
     reports = store.reports()
     assert len(reports) > 2
-    assert all(store.rounds(stored.uid)[0].runs for stored in reports)
+    assert [stored.bisection.commit for stored in reports if stored.bisection] == [culprit]
+    assert all(stored.bisection or store.rounds(stored.uid)[0].runs for stored in reports)
     assert {(s.report.command, s.report.usage) for s in reports} == {("trainpace check", None)}
     assert len(list(store.entries())) == 10 + len(cloud.workers.jobs)
 

@@ -12,7 +12,7 @@ from pathlib import Path
 from trainpace.dependencies.installer import NotInstalled
 from trainpace.history.package_steps import PackageSteps, Releases, releases_of, split_upgrade
 from trainpace.history.search import BisectJournal, Search, StraightLine, Target, Trials
-from trainpace.measure.checkouts import WORKING_TREE, Checkouts, in_place
+from trainpace.measure.checkouts import Checkouts, in_place
 from trainpace.measure.compare import compare_cases
 from trainpace.measure.comparison import Matchup
 from trainpace.measure.plan import refuse_paths_into_checkout, requirements_of
@@ -22,7 +22,7 @@ from trainpace.measure.task import Checkout, Variant
 from trainpace.measure.upgrades import Upgrade, Wanted
 from trainpace.model import metric as names
 from trainpace.model.case import Case, Command
-from trainpace.model.comparison import Report, Side
+from trainpace.model.comparison import WORKING_TREE, Report, Side
 from trainpace.model.errors import TrainpaceError, did_you_mean, first_few
 from trainpace.model.history import Bisection, Trial
 from trainpace.model.options import Options

@@ -1,20 +1,13 @@
 """`check --confirm` and `--bisect`: measure a suspect again, beside its last good commit.
 
-Here the suspects are chosen, and weighed by what remeasuring.py launches.
+Here the suspects are chosen. remeasuring.py launches them, and weighing.py reads the outcome.
 """
 
 from collections.abc import Sequence
 from dataclasses import replace
 
 from trainpace.history.annotate import AnnotationLog, Attribution
-from trainpace.history.remeasuring import (
-    Finding,
-    confirms,
-    counterpart,
-    is_compared,
-    remeasure,
-    worsening_of,
-)
+from trainpace.history.remeasuring import Finding, remeasure
 from trainpace.history.series import History
 from trainpace.history.verdict import (
     CheckedSeries,
@@ -23,12 +16,10 @@ from trainpace.history.verdict import (
     warned,
     with_context,
 )
+from trainpace.history.weighing import not_measured, weighed
 from trainpace.model.comparison import Report, Result
 from trainpace.model.history import Acceptance
-from trainpace.model.machine import Machine
-from trainpace.model.metric import LOSS
-from trainpace.model.packages import DEPENDENCIES
-from trainpace.model.units import format_change, short_commit
+from trainpace.model.units import short_commit
 
 _NEW_NORMAL = (
     "a slower machine is a suspect every night: `trainpace accept` its level, "
@@ -56,7 +47,7 @@ def confirm_suspects(
     suspects: dict[str, Result] = {}
     for key, result in list(results.items()):
         if _is_suspect(result) and (obstacle := _obstacle(result, history)):
-            results[key] = _not_measured(result, obstacle)
+            results[key] = not_measured(result, obstacle)
         elif _is_suspect(result):
             suspects[key] = result
     done = remeasure(suspects, find_culprits, history.options, time_limit, image)
@@ -65,7 +56,7 @@ def confirm_suspects(
     for key, suspect in suspects.items():
         comparison = answers.get((key, False), unreached)
         if comparison.report is None:
-            results[key] = _not_measured(suspect, comparison.reason)
+            results[key] = not_measured(suspect, comparison.reason)
             continue
         results[key] = weighed(suspect, comparison.report, history, new_machine=key in unjudged)
         if find_culprits and results[key].standing.confirmed:
@@ -126,76 +117,6 @@ def _obstacle(suspect: Result, history: History) -> str | None:
         if not repo.commit(commit):
             return f"this repository lacks the commit {short_commit(commit)}{repo.shallow_hint()}"
     return None
-
-
-def _not_measured(suspect: Result, why: str) -> Result:
-    return warned(suspect, f"not measured again: {why}")
-
-
-def _names_of(here: Machine, history: History) -> list[str]:
-    """What the history may call this machine: by its hardware, by any label, or not at all."""
-    hardware = replace(here, label="").name
-    stored = [environment.machine for environment in history.environments.values()]
-    same = [machine.name for machine in stored if replace(machine, label="").name == hardware]
-    present = {machine.name for machine in stored if machine.former_name}
-    former = [m.name for m in stored if here.was(m) and m.name not in present]
-    return [here.name, Machine().name, *same, *former]
-
-
-def weighed(suspect: Result, again: Report, history: History, new_machine: bool = False) -> Result:
-    """Only a comparison that rules the regression out, on the series' own machine, clears it."""
-    measured = counterpart(suspect, again)
-    if measured is None or not is_compared(measured):
-        why = measured and (measured.cause or next(iter(measured.warnings), None))
-        return _not_measured(suspect, why or f"the two commits did not both give {suspect.metric}")
-    summary = f"side by side with {short_commit(suspect.standing.last_good)}, "
-    summary += f"{measured.metric} is {format_change(measured.change)}"
-    if measured.low is not None:
-        summary += f" [{format_change(measured.low)}, {format_change(measured.high)}]"
-    least, _, most = worsening_of(measured)
-    # On a new machine the history has no sound figures, so the comparison's stand.
-    settled = _with_figures_of(measured, suspect) if new_machine else suspect
-    if confirms(again, suspect):
-        cause = f"confirmed: {summary}"
-        if suspect.verdict == "regression" and suspect.cause:
-            cause += f"; {suspect.cause}"
-        settled = with_context(settled, confirmed=True, needs_confirming=False)
-        causes = {name: getattr(measured, name) for name in ("why", "unexplained", "why_note")}
-        return replace(settled, verdict="regression", cause=cause, **causes)
-    if measured.verdict in ("inconclusive", "regression") or most > (suspect.tolerance or 0):
-        why = measured.cause or "a larger --budget may settle it"
-        return warned(suspect, f"not settled: {summary}; {why}")
-    for result in again.results:
-        if (result.case, result.metric) == (measured.case, DEPENDENCIES):
-            return warned(suspect, f"not settled: {summary}, but without {result.cause}")
-    for machine in again.other_machines.get(measured.case) or [again.machine or Machine()]:
-        if suspect.standing.machine not in _names_of(machine, history):
-            return warned(
-                suspect,
-                f"{summary}, but that was on {machine.name}, not on {suspect.standing.machine}; "
-                "if they are one machine, say so with --machine",
-            )
-    if suspect.metric == LOSS and not _at_the_same_loss(suspect, measured):
-        return warned(suspect, f"not settled: {summary}, but at another point of training")
-    code = "and the code is within the tolerance" if least > 0 else "not the code"
-    cause = f"the machine or its environment changed, {code}: {summary}"
-    settled = with_context(settled, confirmed=False, needs_confirming=False)
-    return replace(settled, verdict="unchanged", cause=cause)
-
-
-def _with_figures_of(measured: Result, suspect: Result) -> Result:
-    if (measured.metric, measured.unit) != (suspect.metric, suspect.unit):
-        return replace(suspect, base=None, change=None, low=None, high=None)
-    figures = ("base", "head", "change", "low", "high")
-    return replace(suspect, **{name: getattr(measured, name) for name in figures})
-
-
-def _at_the_same_loss(suspect: Result, measured: Result) -> bool:
-    """A launch that was stopped early says nothing of where a whole one's loss ends."""
-    if suspect.base is None or suspect.head is None or measured.base is None:
-        return False
-    room = max(2 * abs(suspect.head - suspect.base), 0.1 * abs(suspect.base))
-    return abs(measured.base - suspect.base) <= room
 
 
 def _with_culprit(result: Result, search: Finding) -> Result:

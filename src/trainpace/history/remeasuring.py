@@ -1,7 +1,6 @@
 """The launches of `check --confirm` and `--bisect`, here or on one cloud cluster.
 
-They need the suspects and their commits, and no history. confirmation.py chooses the suspects, and
-weighs what comes back.
+They need the suspects and their commits, and no history. confirmation.py chooses the suspects.
 """
 
 from collections import defaultdict
@@ -9,13 +8,12 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from trainpace.history.bisect import bisect
+from trainpace.history.weighing import confirms, is_speed
 from trainpace.measure.plan import RevisionsPlan, plan_comparison
 from trainpace.measure.revisions import compare_revisions
-from trainpace.model.case import AS_EDITED
 from trainpace.model.comparison import Report, Result
 from trainpace.model.errors import TrainpaceError
 from trainpace.model.machine import Usage
-from trainpace.model.metric import SPEED_CHECKS, SPEEDS
 from trainpace.model.options import Options
 from trainpace.model.units import short_commit
 from trainpace.repo.git import Repo
@@ -96,7 +94,7 @@ def findings(suspects: Suspects, find_culprits: bool, options: Options) -> Itera
         )
         waiting -= len(group)
         # Memory and loss are measured in whole launches, as the history's were.
-        if not any(_is_speed(suspect.metric) for suspect in group.values()):
+        if not any(is_speed(suspect.metric) for suspect in group.values()):
             chosen = replace(chosen, schedule="launches")
         options.progress.say(
             f"confirming {short_commit(head)} against {short_commit(good)}, its last good commit"
@@ -113,52 +111,12 @@ def findings(suspects: Suspects, find_culprits: bool, options: Options) -> Itera
         yield _search(key, suspect, options)
 
 
-def counterpart(suspect: Result, again: Report) -> Result | None:
-    """The comparison's result that answers for the suspect, or that says why none does."""
-    # Where the suite was edited in between, the history holds each commit's own version.
-    results = [result for result in again.results if result.case == suspect.case + AS_EDITED]
-    results = results or [result for result in again.results if result.case == suspect.case]
-    wanted = [result for result in results if result.metric == suspect.metric]
-    if _is_speed(suspect.metric):  # the comparison makes its own choice among them
-        wanted = [r for r in results if r.speed or (r.gate and _is_speed(r.metric))]
-        wanted.sort(key=lambda result: (not result.fails(), not result.speed))
-    failed, new = ([r for r in results if r.verdict == verdict] for verdict in ("failed", "new"))
-    return next(iter(failed + wanted + new), None)
-
-
-def is_compared(measured: Result) -> bool:
-    return measured.verdict not in ("failed", "new", "missing")
-
-
-def confirms(again: Report, suspect: Result) -> bool:
-    """By today's tolerance: the comparison took the last good commit's."""
-    measured = counterpart(suspect, again)
-    if measured is None or not is_compared(measured):
-        return False
-    least, worsening, _ = worsening_of(measured)
-    from_zero = measured.verdict == "regression" and measured.change is None
-    is_luck = measured.verdict == "inconclusive" and worsening > (measured.tolerance or 0)
-    return from_zero or (least > 0 and worsening > (suspect.tolerance or 0) and not is_luck)
-
-
-def worsening_of(result: Result) -> tuple[float, float, float]:
-    """The estimate between its ends, positive for the worse. Zeros where there is no interval."""
-    if result.worsening_ends is None or result.change is None:
-        return 0, 0, 0
-    least, most = result.worsening_ends
-    return least, result.worsening, most
-
-
-def _is_speed(metric: str) -> bool:
-    return metric in SPEEDS or metric in SPEED_CHECKS
-
-
 def _comparisons(suspects: Suspects) -> list[tuple[str, str, Suspects]]:
     """Suspects with the same two commits share a comparison, if they share a schedule too."""
     groups: dict[tuple[str, str, bool], dict[str, Result]] = defaultdict(dict)
     for key, suspect in suspects.items():
         ends = suspect.standing.last_good or "", suspect.standing.head_commit or ""
-        groups[*ends, _is_speed(suspect.metric)][key] = suspect
+        groups[*ends, is_speed(suspect.metric)][key] = suspect
     return [(good, head, group) for (good, head, _), group in groups.items()]
 
 

@@ -12,7 +12,7 @@ from trainpace.execute.outcome import refuse_full_disk
 from trainpace.measure.session import Session
 from trainpace.measure.task import Checkout, built_environment
 from trainpace.model.case import Command
-from trainpace.model.comparison import Side
+from trainpace.model.comparison import WORKING_TREE, Side
 from trainpace.model.errors import TrainpaceError, first_few
 from trainpace.model.machine import RunEnvironment
 from trainpace.model.options import Activity, Options, Progress
@@ -31,8 +31,6 @@ from trainpace.repo.worktree import (
 from trainpace.store.database import Location
 from trainpace.suite.load import Suite
 from trainpace.suite.project import Project
-
-WORKING_TREE = "working tree"
 
 
 def working_tree(project: Project, suite: Suite, options: Options) -> Snapshot:

@@ -10,9 +10,9 @@ from dataclasses import dataclass, field, replace
 
 from trainpace.dependencies.requirement import Requirement
 from trainpace.measure.budget import BUDGET_PER_CASE
-from trainpace.measure.checkouts import WORKING_TREE, working_tree
+from trainpace.measure.checkouts import working_tree
 from trainpace.model.case import Case, Command, case_name, command_text, fewest_first
-from trainpace.model.comparison import Side
+from trainpace.model.comparison import WORKING_TREE, Side
 from trainpace.model.errors import TrainpaceError, did_you_mean, first_few
 from trainpace.model.options import Options
 from trainpace.model.secrets import redact, remember

@@ -21,6 +21,7 @@ WORST_FIRST: tuple[Verdict, ...] = get_args(Verdict)
 Role = Literal["focus", "guard", "twin", "info"]
 # An undecided gate is warned of if its estimate is past this and its tolerance. A choice.
 PLAINLY_WORSE = 0.1
+WORKING_TREE = "working tree"  # the name of a side that is the checkout as it stands
 
 
 @dataclass(frozen=True)

@@ -7,9 +7,9 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from trainpace.history.confirmation import weighed
 from trainpace.history.series import TrackedSeries
 from trainpace.history.verdict import breaks_limit, with_context
+from trainpace.history.weighing import weighed
 from trainpace.model.case import AS_EDITED
 from trainpace.model.comparison import Report, Result, Side
 from trainpace.model.history import Change

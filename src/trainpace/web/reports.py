@@ -7,8 +7,7 @@ from dataclasses import dataclass, replace
 from datetime import datetime
 from typing import Literal
 
-from trainpace.measure.checkouts import WORKING_TREE
-from trainpace.model.comparison import Report, Result, Verdict
+from trainpace.model.comparison import WORKING_TREE, Report, Result, Verdict
 from trainpace.model.errors import NotFound
 from trainpace.model.history import Annotations
 from trainpace.model.round import PullRequest, StoredReport
