@@ -202,7 +202,12 @@ def test_a_thread_of_a_waiting_side_does_not_run_ahead(follow, project):
 
 def test_all_ranks_stop_at_one_step_and_the_slowest_sets_the_time(follow, project):
     slow = "side == 'b' and os.environ['RANK'] == '1' and time.sleep(0.03)"
-    played = follow(trainer(during=slow), params={"devices": "2"})
+    late = "os.environ['RANK'] == '1' and time.sleep(0.4)"
+    # However late one starts, they meet in their second step, as in a collective.
+    arrive = "step == 2 and open(side + os.environ['RANK'], 'w').close()"
+    wait = "while step == 2 and not all(os.path.exists(side + r) for r in '01'): time.sleep(0.005)"
+    during = f"\n{' ' * 12}".join([arrive, wait, slow])
+    played = follow(trainer(late, during), params={"devices": "2"})
     assert played.runs[0].value("step_time") < 0.035 <= played.runs[1].value("step_time")
     in_turns = list(itertools.dropwhile(lambda steps: "10" not in steps, stretches(project)))
     for steps in in_turns[:-2]:
