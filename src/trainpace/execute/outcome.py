@@ -114,7 +114,8 @@ def _failure(case: Case, trace: Trace, ending: ExitStatus) -> tuple[Status, str]
             return "oom", "the kernel killed it for lack of host memory"
         is_signal = number in set(signal.Signals)
         how = f"killed by {signal.Signals(number).name}" if is_signal else f"exit code {code}"
-        if detail := crash.cause if crash else "" if is_signal else trace.last_words:
+        last_words = "" if is_signal else trace.last_words
+        if detail := crash.cause if crash else last_words:
             return "failed", f"{how}: {detail}"
         has_printed = trace.tail or trace.format == "probe"
         return "failed", how if has_printed else f"{how}, with no output"

@@ -213,6 +213,6 @@ def format_budget(seconds: float) -> str:
     return f"{math.ceil(seconds / 60)}m" if seconds > 55 else f"{5 * math.ceil(seconds / 5) or 5}s"
 
 
-def short_commit(commit: str | None) -> str:
-    """The first ten characters of a hash. Any other name, as of a tag or a release, stays whole."""
-    return commit[:10] if commit and re.fullmatch("[0-9a-f]+", commit) else commit or ""
+def short_commit(commit: str | None, length: int = 10) -> str:
+    """The start of a hash. Any other name, as of a tag or a release, stays whole."""
+    return commit[:length] if commit and re.fullmatch("[0-9a-f]+", commit) else commit or ""

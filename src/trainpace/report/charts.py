@@ -1,7 +1,6 @@
 """Figures: their model, their sketch in SVG, and those of each kind of result."""
 
 import math
-import re
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -15,7 +14,7 @@ from trainpace.model.comparison import Report, Result
 from trainpace.model.history import Bisection, StoredPoint, series_label
 from trainpace.model.outcomes import Curve, Measurement, ScalePoint, Scaling
 from trainpace.model.run import Floats, Run, Series
-from trainpace.model.units import format_change, format_value
+from trainpace.model.units import format_change, format_value, short_commit
 from trainpace.report.comparison import axis_end, verdict_label
 from trainpace.report.page import Tone, shown_metrics
 from trainpace.report.runs import has_numbers
@@ -36,7 +35,6 @@ MIN_SPAN = 0.04
 SIDE = 200  # of the square that a sketch is drawn in, which is then stretched over its box
 _SKETCH_POINTS = 300  # of each line; about one for every other pixel
 _SKETCH_MARKS = 100
-_HASH = re.compile("[0-9a-f]+")
 _FLAMES = "Where a step's time goes"
 _DIGITS = 7  # of the numbers in a page; more than an axis or a readout shows
 
@@ -143,9 +141,9 @@ def title_with_unit(metric: str, unit: str) -> str:
     return metric if unit in ("", "s", "MiB", "%") else f"{metric} in {unit}"
 
 
-def abbreviate(commit: str) -> str:
+def abbreviate(commit: str | None) -> str:
     """A hash that is still long enough to find its commit. Any other name is kept."""
-    return commit[:12] if _HASH.fullmatch(commit) else commit
+    return short_commit(commit, 12)
 
 
 def point_addresses(commits: Sequence[str | None], times: Sequence[str]) -> list[str]:
@@ -156,7 +154,7 @@ def point_addresses(commits: Sequence[str | None], times: Sequence[str]) -> list
     sizes, seen = Counter(commits), Counter[str]()
     addresses = []
     for commit, time in zip(commits, times, strict=True):
-        address = abbreviate(commit or "")
+        address = abbreviate(commit)
         address += "" if commit and sizes[commit] == 1 else "@" + time.replace(" ", "T")
         seen[address] += 1
         addresses.append(address if seen[address] == 1 else f"{address}@{seen[address]}")

@@ -80,7 +80,7 @@ def comparison_page(report: Report) -> Page:
     return Page(
         headline(report),
         [result_table(report, [result for results in cases for result in results])],
-        _tone(report),
+        headline_tone(report),
         _further_findings(report),
         next_steps(report),
         notes,
@@ -206,7 +206,7 @@ def _fails_on_request(report: Report, result: Result) -> bool:
     return report.fails(result) and not result.fails()
 
 
-def _tone(report: Report) -> Tone:
+def headline_tone(report: Report) -> Tone:
     leading = _leading_result(report)
     if leading and _fails_on_request(report, leading):
         return "bad"

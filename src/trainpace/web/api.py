@@ -35,7 +35,7 @@ from trainpace.report.runs import scaling_points
 from trainpace.web.charts import point_rows
 from trainpace.web.listing import MAX_SEARCH, Search, matching, run_filter
 from trainpace.web.pages import Pages
-from trainpace.web.pairs import compare_commits, was_measured
+from trainpace.web.pairs import compare_commits
 from trainpace.web.reports import Kind, Summary, summary_of
 from trainpace.web.rivals import rivalries
 from trainpace.web.run_page import read_log
@@ -430,7 +430,7 @@ def _add_comparisons(router: APIRouter, now: Now) -> None:
             if before == after:
                 raise HTTPException(422, "base and head are the same commit")
             comparisons = compare_commits(pages.state, pages.reports, before, after)
-            is_swapped = was_measured(pages.reports, after, before)
+            is_swapped = pages.reports.measured(after, before) is not None
         notes = (
             ["`compare` measured these commits with base and head swapped"] if is_swapped else []
         )

@@ -19,7 +19,7 @@ from trainpace.report.charts import (
     run_charts,
     scaling_charts,
 )
-from trainpace.report.comparison import comparison_page
+from trainpace.report.comparison import comparison_page, headline, headline_tone
 from trainpace.report.history import changes_page
 from trainpace.report.page import NextStep, Page, command, shown_metrics
 from trainpace.report.runs import scaling_page
@@ -33,7 +33,6 @@ from trainpace.web.pairs import (
     compare_commits,
     histories,
     usual_bases,
-    was_measured,
 )
 from trainpace.web.rendering import render
 from trainpace.web.reports import Kind, Reports, page_of, summary_of
@@ -84,7 +83,8 @@ class Pages:
         last_run = max((int(status.series.times.max()) for status in statuses), default=0)
         return self._render(
             "overview",
-            page=comparison_page(state.check),
+            headline=headline(state.check),
+            tone=headline_tone(state.check),
             problems=overview.problems(state, self.reports),
             crashed_runs=self._crashed_runs,
             max_open=MAX_OPEN_PROBLEMS,
@@ -178,7 +178,7 @@ class Pages:
 
     def as_measured(self, base: Commit, head: Commit) -> tuple[Commit, Commit]:
         """Two commits that were measured only the other way round are shown that way."""
-        forward, backward = (was_measured(self.reports, *p) for p in ((base, head), (head, base)))
+        forward, backward = self.reports.measured(base, head), self.reports.measured(head, base)
         return (head, base) if backward and not forward else (base, head)
 
     def pair(self, base: Commit, head: Commit) -> str:
@@ -202,8 +202,7 @@ class Pages:
         """The page that asks for two commits, with what is `shown` of them."""
         commits = self.state.commits.all
         offered = {base, head, *(commit.name for commit in commits[-MAX_COMMITS:])}
-        pairs = (pair for pair in self.reports.pairs if pair[0] != pair[1])
-        measured = (pair for pair in pairs if was_measured(self.reports, *pair))
+        measured = (pair for pair, _ in self.reports.measured_pairs())
         return self._render(
             "compare",
             "",

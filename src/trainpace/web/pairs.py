@@ -58,11 +58,6 @@ def compare_commits(
     return comparisons
 
 
-def was_measured(reports: Reports, base: Commit, head: Commit) -> bool:
-    """Whether there is a report to show in this direction."""
-    return any(map(reports.standing, reports.between(base, head)))
-
-
 def usual_bases(state: DashboardState, reports: Reports) -> dict[Commit, Commit]:
     """For a head alone: the commit before it; or off the main line, its last comparison's base."""
     oldest_first = reversed(list(reports.pairs))

@@ -112,6 +112,16 @@ class Reports:
         every = filter(None, map(self.shown, self.pairs.get((base, head), ())))
         return sorted(every, key=lambda each: (each.occasion.adds_packages, each.occasion.is_trial))
 
+    def measured(self, base: Commit, head: Commit) -> StoredReport | None:
+        """The first report in this direction that still stands for some case."""
+        return next(filter(self.standing, self.between(base, head)), None)
+
+    def measured_pairs(self) -> Iterator[tuple[tuple[Commit, Commit], StoredReport]]:
+        """Each two different commits that have such a report, with it, newest first."""
+        for base, head in self.pairs:
+            if base != head and (stored := self.measured(base, head)):
+                yield (base, head), stored
+
     def of_axis(self, axis: str) -> Iterator[StoredReport]:
         """Those of `compare --by`."""
         return filter(None, (self.shown(each.uid) for each in self.listed if each.axis == axis))

@@ -33,7 +33,7 @@ def pair_files(pages: Pages) -> dict[str, Callable[[], str]]:
     if len(state.commits.all) < 2:
         return {"compare.html": pages.compare}
     valued = [commit for commit in state.commits.all if commit.mainline][-MAX_COMMITS:]
-    measured = _measured_pairs(pages)
+    measured = {pair: f"comparisons/{s.uid}.html" for pair, s in pages.reports.measured_pairs()}
     judged = _judged_pairs(pages, valued, list(measured)[:MAX_MEASURED_PAIRS])
     paths = {pair: f"compare/{page_id(*(commit.name for commit in pair))}.js" for pair in judged}
     values = {commit: f"commits/{page_id(commit.name)}.js" for commit in valued}
@@ -84,16 +84,6 @@ def _index(pages: Pages, pairs: dict[_Pair, str], values: dict[Commit, str]) -> 
             for s in statuses
         ],
     }
-
-
-def _measured_pairs(pages: Pages) -> dict[_Pair, str]:
-    """Newest first, each with the page of its newest report."""
-    reports, measured = pages.reports, {}
-    for base, head in reports.pairs:
-        standing = filter(reports.standing, reports.between(base, head) if base != head else ())
-        if stored := next(standing, None):
-            measured[base, head] = f"comparisons/{stored.uid}.html"
-    return measured
 
 
 def _judged_pairs(pages: Pages, commits: Sequence[Commit], measured: list[_Pair]) -> list[_Pair]:

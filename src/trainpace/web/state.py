@@ -21,7 +21,7 @@ from trainpace.model.errors import NotFound
 from trainpace.model.history import Change, ListedRun, Track, series_label, to_microseconds
 from trainpace.model.options import Options
 from trainpace.model.outcomes import Scaling
-from trainpace.model.run import Basis, Floats
+from trainpace.model.run import Floats
 from trainpace.report.charts import abbreviate, point_addresses
 from trainpace.stats.changes.segmentation import Segmentation, find_segmentation
 from trainpace.store.queries import Queries, RunFilter
@@ -62,7 +62,7 @@ class SeriesStatus:
         commits = self.series.commits
         commit = commits[point]
         is_alone = commit and commits.count(commit) == 1  # as most are, which saves the rest
-        address = abbreviate(commit or "") if is_alone else None
+        address = abbreviate(commit) if is_alone else None
         query = urlencode({"point": address or point_addresses(commits, self.times)[point]})
         return f"{self.link()}?{query}"
 
@@ -226,11 +226,8 @@ def stamp_of(options: Options, project: Project) -> str:
 
 def series_id(of: Track | Change | Result) -> str:
     where = of.standing if isinstance(of, Result) else of
-    return id_of_series(of.case, of.metric, where.machine, of.unit, where.basis)
-
-
-def id_of_series(case: str, metric: str, machine: str, unit: str, basis: Basis) -> str:
-    return page_id(case, metric, machine, unit.lower(), *([] if basis == "log" else [basis]))
+    basis = [] if where.basis == "log" else [where.basis]
+    return page_id(of.case, of.metric, where.machine, of.unit.lower(), *basis)
 
 
 def page_id(*names: str) -> str:
